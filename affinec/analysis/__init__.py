@@ -1,0 +1,1 @@
+"""Cost, simulation, traces and reports of a schedule."""

@@ -1,0 +1,1 @@
+"""Proofs about layouts: buffers filled once, holders, coverage."""

@@ -1,0 +1,48 @@
+"""The command line. Each command is the function `command` in the module of its name.
+
+A command's module imports little at its top, and only the module of the command that runs is loaded.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from affinec.errors import AffinecError, printable
+
+COMMANDS = ("check", "compile", "inspect", "run", "convert", "spec", "checksum", "calibrate")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print("affinec", import_module("affinec").__version__)
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Compile affine shard maps to transfer programs, and run them."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
+    app.callback()(_root)
+    for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
+        app.command(name)(import_module(f"affinec.cli.{name}").command)
+    try:
+        app(arguments, prog_name="affinec")
+    except AffinecError as error:
+        sys.exit(f"error[{error.code}]: {error}")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except OSError as error:
+        sys.exit(printable(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}"))
+    except MemoryError:
+        sys.exit("error: out of memory")

@@ -1,0 +1,70 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import re
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from affinec.ir.budget import StagingBudget
+    from affinec.ir.topology import Topology
+
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(text: str | int) -> int:
+    """Bytes from `4096`, `8MiB` or `1.5 GB`."""
+    match = _SIZE.fullmatch(str(text))
+    if match:
+        number, prefix, binary = match.groups()
+        size = int(Fraction(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower()))
+        if 0 < size < 1 << 62:
+            return size
+    raise typer.BadParameter(f"{text!r} is not a size such as 4096, 8MiB or 1.5GB")
+
+
+Defines = Annotated[
+    list[str] | None, typer.Option("-D", "--define", metavar="NAME=VALUE", help="Override a param of the spec.")
+]
+PerPeer = Annotated[
+    int | None,
+    typer.Option(
+        "--staging-per-peer", parser=parse_size, metavar="SIZE", show_default="8MiB", help="Staging for one peer."
+    ),
+]
+Total = Annotated[
+    int | None,
+    typer.Option(
+        "--staging-total", parser=parse_size, metavar="SIZE", show_default="256MiB", help="Staging for one process."
+    ),
+]
+TopologyFile = Annotated[
+    Path | None, typer.Option("--topology", metavar="FILE", help="A topology file, or the name of a built-in one.")
+]
+
+
+def params_of(defines: list[str] | None) -> dict[str, str]:
+    """The `-D` options by name. The frontend reads the values."""
+    params = {}
+    for define in defines or ():
+        name, equals, value = define.partition("=")
+        if not equals or not name.strip():
+            raise typer.BadParameter(f"{define!r} is not NAME=VALUE", param_hint="-D")
+        params[name.strip()] = value.strip()
+    return params
+
+
+def budget_of(per_peer: int | None, total: int | None) -> StagingBudget:
+    from affinec.ir.budget import StagingBudget
+
+    return StagingBudget(per_peer or StagingBudget.bytes_per_peer, total or StagingBudget.total_bytes)
+
+
+def topology_of(path: Path | None) -> Topology | None:
+    from affinec.ir.topology import Topology
+
+    return None if path is None else Topology.load(path)

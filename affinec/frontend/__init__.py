@@ -1,0 +1,1 @@
+"""Spec text to layouts. The only user of lark and sympy."""

@@ -1,0 +1,1 @@
+"""Strided blocks and boxes, held in NumPy columns."""

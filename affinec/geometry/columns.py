@@ -1,0 +1,123 @@
+"""Small operations on int64 columns that every array stage shares."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+_KEY_LIMIT = 1 << 62
+
+
+def ints(values: ArrayLike) -> Ints:
+    return np.asarray(values, dtype=np.int64)
+
+
+def ceildiv(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
+def bounds_of(counts: ArrayLike) -> Ints:
+    """Where each of some consecutive runs starts, and where the last one ends."""
+    return np.concatenate(([0], np.cumsum(counts, dtype=np.int64)))
+
+
+def expand(counts: Ints) -> tuple[Ints, Ints]:
+    """Repeats row i `counts[i]` times. Returns the row and the repeat's number: [2, 1] gives [0, 0, 1], [0, 1, 0]."""
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+
+
+def gather_runs(bounds: Ints, runs: Ints) -> tuple[Ints, Ints]:
+    """The items of the chosen runs, in order: for each, its place in `runs` and its own index."""
+    starts = bounds[runs]
+    rows, within = expand(bounds[runs + 1] - starts)
+    return rows, starts[rows] + within
+
+
+def changes(*columns: NDArray[Any]) -> Bools:
+    """True for the first row, and for each that differs from the one before."""
+    changed = np.zeros(len(columns[0]), dtype=bool)
+    changed[:1] = True
+    for column in columns:
+        changed[1:] |= column[1:] != column[:-1]
+    return changed
+
+
+def dense_ranks(key: Ints) -> Ints:
+    """Numbers the distinct values from 0, in ascending order."""
+    order = np.argsort(key, kind="stable")
+    ranks = np.empty(len(key), dtype=np.int64)
+    ranks[order] = np.cumsum(changes(key[order])) - 1
+    return ranks
+
+
+def sort_key(columns: Sequence[NDArray[Any]]) -> Ints:
+    """One column that sorts and compares as the given ones do, the first being the most significant."""
+    key = np.zeros(len(columns[0]), dtype=np.int64)
+    if not len(key):
+        return key
+    extent = 1
+    for column in columns:
+        low = int(column.min())
+        width = int(column.max()) - low + 1
+        if width == 1:
+            continue
+        if extent * width >= _KEY_LIMIT:
+            key, extent = dense_ranks(key), len(key)
+        if extent * width >= _KEY_LIMIT:
+            column, low, width = dense_ranks(column), 0, len(key)
+        key *= width
+        key += ints(column) - low
+        extent *= width
+    return key
+
+
+def order_by(*columns: NDArray[Any]) -> Ints:
+    """The stable order of the rows, the first column being the most significant."""
+    return np.argsort(sort_key(columns), kind="stable")
+
+
+def distinct(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
+    """Numbers the distinct rows in ascending order. Returns each row's number and each number's first row."""
+    key = sort_key(columns)
+    order = np.argsort(key, kind="stable")
+    first = changes(key[order])
+    numbers = np.empty(len(key), dtype=np.int64)
+    numbers[order] = np.cumsum(first) - 1
+    return numbers, order[first]
+
+
+def sum_by(groups: Ints, values: NDArray[Any], size: int) -> Ints:
+    """The exact sum of each group's values."""
+    totals = np.zeros(size, dtype=np.int64)
+    np.add.at(totals, groups, ints(values))
+    return totals
+
+
+def max_by(groups: Ints, values: Ints, size: int) -> Ints:
+    """The largest of each group's values, and at least 0."""
+    largest = np.zeros(size, dtype=np.int64)
+    np.maximum.at(largest, groups, values)
+    return largest
+
+
+def offsets_within(sizes: Ints, first: Bools) -> Ints:
+    """The sum of the sizes before each row, counted anew from each row where `first` is true."""
+    before = np.cumsum(sizes) - sizes
+    return before - before[first][np.cumsum(first) - 1]
+
+
+def fingerprint(*arrays: NDArray[Any]) -> bytes:
+    """A digest that is equal just for arrays of equal shapes and values."""
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(repr(array.shape).encode())
+        digest.update(np.ascontiguousarray(array, dtype=np.int64).reshape(-1).data)
+    return digest.digest()

@@ -1,0 +1,1 @@
+"""Layouts from elsewhere: presets, DTensors, affine maps."""

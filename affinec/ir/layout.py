@@ -1,0 +1,170 @@
+"""Layouts: what every rank of a mesh holds.
+
+A layout is stored by statement, not by rank. One `Buffer` stands for the buffers of one name on many ranks, and ranks
+that hold the same thing share a *variant*. For `w = split(w, 0, tp)` on `mesh(replica = 2, tp = 2)`:
+
+    spread.ranks     0 1 2 3
+    spread.variants  0 1 0 1
+    pieces.variant   0 1        one piece for each half of `w`
+
+`Pieces` and `Spread` name no tensor, so all the layers of a model share them, and stages memoize on their `key`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from affinec.errors import Span
+from affinec.geometry.blocks import Blocks
+from affinec.geometry.columns import Ints, fingerprint
+from affinec.ir.dtypes import DType
+
+LOGICAL, LOCAL = 0, 1
+"""The two spaces of a piece: flat row-major element numbers in the tensor, and in the buffer."""
+
+MAX_BYTES = 1 << 62
+"""The size of the largest tensor or buffer."""
+
+MAX_PROCESSES = 1 << 20
+
+ONE = Fraction(1)
+
+Shape = tuple[int, ...]
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: DType | None  # None for an affine map that was given none
+    shape: Shape
+    span: Span | None = None
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """The ranks that have a buffer, ascending, and the variant of each. Every variant has a rank."""
+
+    ranks: Ints
+    variants: Ints
+
+    @cached_property
+    def key(self) -> bytes:
+        return fingerprint(self.ranks, self.variants)
+
+    @cached_property
+    def _variant_by_rank(self) -> dict[int, int]:
+        return dict(zip(self.ranks.tolist(), self.variants.tolist(), strict=True))
+
+    @cached_property
+    def ranks_by_variant(self) -> list[list[int]]:
+        lists: list[list[int]] = [[] for _ in range(int(self.variants.max(initial=-1)) + 1)]
+        for rank, variant in self._variant_by_rank.items():
+            lists[variant].append(rank)
+        return lists
+
+    def variant_of(self, rank: int | None) -> int | None:
+        """None where the rank does not have the buffer."""
+        return None if rank is None else self._variant_by_rank.get(rank)
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    """Blocks in the spaces `LOGICAL` and `LOCAL`, each of one variant. None is empty, and no stride is negative."""
+
+    variant: Ints
+    blocks: Blocks
+
+    @cached_property
+    def key(self) -> bytes:
+        return fingerprint(self.variant, self.blocks.shape, self.blocks.offset, self.blocks.strides)
+
+    def of(self, variant: int) -> Blocks:
+        return self.blocks[np.flatnonzero(self.variant == variant)]
+
+
+class Part(NamedTuple):
+    """The pieces of one tensor in one buffer."""
+
+    tensor: str
+    pieces: Pieces
+    base: int = 0  # added to every local offset, so that stacked experts share their pieces
+    scale: Fraction = ONE  # the buffer stores the value times this
+    partial: tuple[int, ...] = ()  # the mesh axes, ascending, along which the buffers are addends
+
+
+class Buffer(NamedTuple):
+    """The buffers of one name and dtype on some ranks. Buffers of one name have no rank in common."""
+
+    name: str
+    dtype: DType | None
+    spread: Spread
+    shapes: tuple[Shape, ...]  # by variant
+    parts: tuple[Part, ...]
+    padding: Pieces | None = None  # its logical space means nothing
+    span: Span | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Layout:
+    """The buffers of every rank of a mesh: a shard map."""
+
+    name: str
+    mesh: tuple[tuple[str, int], ...]
+    processes: tuple[int, ...]  # by rank
+    tensors: Mapping[str, Tensor]  # all that were declared, in order, whether held or not
+    buffers: tuple[Buffer, ...]
+    drops: tuple[str, ...] = ()  # patterns of the tensors that this layout, as a target, may leave behind
+    span: Span | None = field(default=None)
+
+    def __repr__(self) -> str:
+        mesh = ", ".join(f"{axis} = {size}" for axis, size in self.mesh)
+        return f"<Layout {self.name} on mesh({mesh}), {len(self.tensors)} tensors>"
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return len(self.processes)
+
+    def held_by(self, rank: int | None) -> list[tuple[int, Buffer, int]]:
+        """The buffers of one rank, in order, each with its index in `buffers` and the rank's variant."""
+        found = ((index, buffer, buffer.spread.variant_of(rank)) for index, buffer in enumerate(self.buffers))
+        return [(index, buffer, variant) for index, buffer, variant in found if variant is not None]
+
+    def shapes(self, rank: int) -> dict[str, tuple[Shape, str | None]]:
+        """The shape of each buffer of one rank and torch's name for its dtype: what to allocate."""
+        return {
+            buffer.name: (buffer.shapes[variant], None if buffer.dtype is None else buffer.dtype.torch_name)
+            for _, buffer, variant in self.held_by(rank)
+        }
+
+    @staticmethod
+    def from_affine_maps(maps: Mapping[str, Mapping[str, Any]], dtype: object = None) -> Layout:
+        """Reads DeepSpeed's stored affine maps, by tensor name. `dtype` is one for all, or a mapping by name."""
+        from affinec.interop.affine_maps import read_maps
+
+        return read_maps(maps, dtype)
+
+    def to_affine_maps(self) -> dict[str, dict[str, Any]]:
+        """The layout in DeepSpeed's stored form, by tensor name."""
+        from affinec.interop.affine_maps import write_maps
+
+        return write_maps(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """An evaluated spec: the two layouts of its `reshard` statement, and the value of each param."""
+
+    source: Layout
+    target: Layout
+    params: Mapping[str, int | DType]

@@ -1,0 +1,1 @@
+"""Source and target layouts to folded regions."""

@@ -1,0 +1,1 @@
+"""Copy engines: they run tables of strided copies on one device."""

@@ -1,0 +1,91 @@
+"""What a copy engine is given and what it must do. The host and CUDA engines give the same bits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from affinec.geometry.blocks import Blocks
+from affinec.geometry.columns import Bools, Ints
+
+READ, WRITE = 0, 1
+"""The two spaces of a copy."""
+
+ZERO = -1
+"""As the dtype that is read: the row reads nothing and writes zero bytes."""
+
+CHECKSUM_STEP = 0x9E3779B97F4A7C15
+CHECKSUM_MIX = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+
+
+@dataclass(frozen=True, eq=False)
+class Copies:
+    """Strided copies at real addresses.
+
+    Shapes count elements and are never empty; offsets and strides count bytes, and no stride is negative. Axes may
+    be any in number, in any order and unmerged. Addresses need not be aligned, not even to their element.
+
+    A row with equal dtypes, a factor of 1 and no addends copies bits. Any other row, whose dtypes are floating, reads
+    its element as f32 (f64 if either dtype is f64), adds the addends in row order, multiplies by the factor rounded
+    to that type, and rounds once, to nearest even. f8e4m3 saturates, infinities too. A NaN is written as the
+    positive pattern with all other bits set. Such a row may read the very elements that it writes.
+    """
+
+    blocks: Blocks  # spaces READ and WRITE
+    dtypes: Ints  # [row, space], DType codes
+    factor: NDArray[np.float64]
+    addend: Bools  # the row is added to the row before, and differs from it only in its READ offset and strides
+
+    def __len__(self) -> int:
+        return len(self.blocks)
+
+    def __getitem__(self, rows: Ints | Bools | slice) -> Copies:
+        return Copies(self.blocks[rows], self.dtypes[rows], self.factor[rows], self.addend[rows])
+
+    @staticmethod
+    def of(blocks: Blocks, read: Ints | int, write: Ints | int, factor: NDArray[np.float64] | float = 1.0) -> Copies:
+        """Rows with no addends."""
+        dtypes = np.empty((len(blocks), 2), dtype=np.int64)
+        dtypes[:, READ], dtypes[:, WRITE] = read, write
+        return Copies(blocks, dtypes, np.full(len(blocks), factor, np.float64), np.zeros(len(blocks), dtype=bool))
+
+    @staticmethod
+    def concatenate(parts: Sequence[Copies]) -> Copies:
+        if not parts:
+            return Copies.of(Blocks.empty(2), 0, 0)
+        return Copies(
+            Blocks.concatenate([part.blocks for part in parts]),
+            np.concatenate([part.dtypes for part in parts]),
+            np.concatenate([part.factor for part in parts]),
+            np.concatenate([part.addend for part in parts]),
+        )
+
+
+class BoundCopies(Protocol):
+    def run(self, step: int) -> None:
+        """Runs the rows of one step, in any order. It builds no table and allocates nothing."""
+
+
+class Engine(Protocol):
+    def bind(self, copies: Copies, bounds: Ints, reread: Bools | None = None) -> BoundCopies:
+        """Builds the tables for steps of `copies`: step i is the rows from `bounds[i]` to `bounds[i + 1]`.
+
+        A step may be empty. No row of a step reads what another writes, and rows that write one place write the same
+        bytes. `reread` marks the steps whose output is read again at once, as staging is, and so should stay in cache.
+        """
+
+    def checksums(self, copies: Copies) -> NDArray[np.uint64]:
+        """For each row, the sum modulo 2**64 of a hash of each element that it would write. It writes nothing.
+
+        Here the WRITE space holds no addresses but each element's flat index in its tensor, and no row is an addend.
+        With `bits` the element as an unsigned integer, and all arithmetic modulo 2**64, the hash is
+
+            x = bits + (index + 1) * CHECKSUM_STEP
+            x = (x ^ x >> 30) * CHECKSUM_MIX[0]
+            x = (x ^ x >> 27) * CHECKSUM_MIX[1]
+            x ^ x >> 31
+        """

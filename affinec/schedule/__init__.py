@@ -1,0 +1,1 @@
+"""Plans to legs, messages, rounds and arenas."""

@@ -1,0 +1,49 @@
+"""Reads the text files that users write, however their editor saved them."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from pathlib import Path
+
+from affinec.errors import AffinecError, Label, Span
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+MAX_TEXT_BYTES = 256 << 20
+
+
+def normalize(text: str) -> str:
+    """`text` with no byte order mark and with plain newlines."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encodings(data: bytes) -> list[str]:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return [encoding]
+    if b"\0" in data[:2]:
+        return ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    return ["utf-8", "cp1252"]
+
+
+def read_text(path: str | os.PathLike[str], error: type[AffinecError]) -> str:
+    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252. A fault is raised as `error`."""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_TEXT_BYTES + 1)
+    except (OSError, ValueError) as fault:
+        raise error(f"cannot read {path}: {getattr(fault, 'strerror', None) or fault}") from None
+    if len(data) > MAX_TEXT_BYTES:
+        raise error(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a text file")
+    for encoding in _encodings(data):
+        try:
+            return normalize(data.decode(encoding))
+        except UnicodeDecodeError as fault:
+            line = data.count(b"\n", 0, fault.start) + 1
+    raise error(f"{path} is not a text file", [Label(Span(str(path), line, 1))], help="save it as UTF-8")
