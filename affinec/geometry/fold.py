@@ -1,0 +1,69 @@
+"""Folds many blocks into few: neighbours join, and runs at a constant step become one more axis."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from affinec.geometry.blocks import Blocks, merge_axes, sort_axes
+from affinec.geometry.columns import Bools, Ints, changes, offsets_within, order_by, sort_key
+from affinec.geometry.meter import Meter
+
+_MAX_STACKED_AXES = 4
+
+
+def fold(blocks: Blocks, key: Ints, weights: list[int], meter: Meter) -> tuple[Ints, Blocks]:
+    """Folds blocks of equal `key`, which are disjoint boxes in the digits `weights` of their first space.
+
+    Every element keeps its address in every space. Returns for each result the row of one block in it, and the results.
+    """
+    rows = np.arange(len(blocks))
+    if len(np.unique(key)) == len(key):
+        return rows, merge_axes(blocks)
+    for level, weight in enumerate(weights):
+        kept, blocks = _join(blocks, key[rows], blocks.axes - 1 - level, meter, weight)
+        rows = rows[kept]
+    while True:
+        before = len(blocks)
+        blocks = merge_axes(sort_axes(blocks, 0))
+        blocks = blocks.widened(min(blocks.axes + 1, _MAX_STACKED_AXES))
+        for axis in range(blocks.axes - 1, -1, -1):
+            kept, blocks = _join(blocks, key[rows], axis, meter)
+            rows = rows[kept]
+        if len(blocks) == before:
+            return rows, merge_axes(blocks)
+
+
+def _join(blocks: Blocks, key: Ints, axis: int, meter: Meter, step: int | None = None) -> tuple[Ints, Blocks]:
+    """Joins blocks that go on from one another along `axis`; with `step`, only at that stride in the first space."""
+    meter.compare(len(blocks), "folding")
+    alike = [key]
+    for other in range(blocks.axes):
+        if other != axis:
+            real = blocks.shape[:, other] > 1
+            alike += [blocks.shape[:, other], *(blocks.strides[:, :, other] * real[:, None]).T]
+    kind = sort_key(alike)
+    order = order_by(kind, blocks.offset[:, 0])
+    offset, extent, stride = blocks.offset[order], blocks.shape[order, axis], blocks.strides[order, :, axis]
+
+    # Link i joins the last slice of block i to the first of block i + 1.
+    gap = offset[1:] - offset[:-1] - (extent[:-1, None] - 1) * stride[:-1]
+    linked = ~changes(kind[order])[1:] & (gap >= 0).all(axis=1)
+    linked &= (extent[:-1] == 1) | (stride[:-1] == gap).all(axis=1)
+    linked &= (extent[1:] == 1) | (stride[1:] == gap).all(axis=1)
+    if step is not None:
+        linked &= gap[:, 0] == step
+    if not linked.any():
+        return np.arange(len(blocks)), blocks
+    linked[1:] &= ~_every_other(linked[1:] & linked[:-1] & (gap[1:] != gap[:-1]).any(axis=1))
+
+    heads = np.flatnonzero(np.concatenate(([True], ~linked)))
+    joined = blocks[order[heads]]
+    joined.shape[:, axis] = np.add.reduceat(extent, heads)
+    grown = np.flatnonzero(np.append(linked, False)[heads])
+    joined.strides[grown, :, axis] = gap[heads[grown]]
+    return order[heads], joined
+
+
+def _every_other(clashes: Bools) -> Bools:
+    """Of each run of clashing links, the first, third and so on: once a link is cut, the next has no rival."""
+    return clashes & (offsets_within(np.ones(len(clashes), np.int64), changes(clashes)) % 2 == 0)
