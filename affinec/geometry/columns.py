@@ -121,3 +121,23 @@ def fingerprint(*arrays: NDArray[Any]) -> bytes:
         digest.update(repr(array.shape).encode())
         digest.update(np.ascontiguousarray(array, dtype=np.int64).reshape(-1).data)
     return digest.digest()
+
+
+def distinct_runs(bounds: Ints, values: Ints) -> tuple[Ints, Ints]:
+    """Like `distinct`, for rows of any length: row i is `values[bounds[i]:bounds[i + 1]]`, which is not empty."""
+    lengths = np.diff(bounds)
+    numbers = np.empty(len(lengths), dtype=np.int64)
+    firsts = [np.zeros(0, np.int64)]
+    found = 0
+    for length in np.unique(lengths).tolist():
+        rows = np.flatnonzero(lengths == length)
+        table = values[bounds[rows, None] + np.arange(length)]
+        if length > 8:
+            whole_rows = table.astype(">i8").view(f"V{8 * length}").reshape(-1)
+            _, first, number = np.unique(whole_rows, return_index=True, return_inverse=True)
+        else:
+            number, first = distinct(*table.T)
+        numbers[rows] = number + found
+        firsts.append(rows[first])
+        found += len(first)
+    return numbers, np.concatenate(firsts)

@@ -1,0 +1,74 @@
+"""Proves that every buffer of a layout is filled exactly once."""
+
+from __future__ import annotations
+
+import math
+from typing import NoReturn
+
+import numpy as np
+
+from affinec.check.sweep import find_gap, find_overlap
+from affinec.check.witness import describe_box, describe_ranks
+from affinec.errors import InvalidMapError, labelled
+from affinec.geometry.blocks import Blocks, merge_axes, sort_axes
+from affinec.geometry.columns import ints, sum_by
+from affinec.geometry.meter import Meter
+from affinec.geometry.radix import choose_weights, digits_of, to_boxes
+from affinec.ir.layout import LOCAL, Buffer, Layout
+
+
+def check_fill(layout: Layout, meter: Meter) -> None:
+    """Each distinct geometry is checked once."""
+    seen = set()
+    for buffer in layout.buffers:
+        pieces = tuple((part.pieces.key, part.base) for part in buffer.parts)
+        key = (id(buffer.shapes), pieces, buffer.padding and buffer.padding.key)
+        if key not in seen:
+            seen.add(key)
+            meter.subject = f"buffer `{buffer.name}`"
+            _check_buffer(layout, buffer, meter)
+
+
+def _check_buffer(layout: Layout, buffer: Buffer, meter: Meter) -> None:
+    def fail(variant: int, problem: str, help: str = "") -> NoReturn:
+        ranks = describe_ranks(buffer.spread.ranks_by_variant[variant])
+        raise InvalidMapError(f"{problem} on {ranks} of layout `{layout.name}`", labelled(buffer.span), help)
+
+    placed = [(part.pieces, part.base) for part in buffer.parts] + ([(buffer.padding, 0)] if buffer.padding else [])
+    local = [Blocks(p.blocks.shape, p.blocks.offset + base, p.blocks.strides).only(LOCAL) for p, base in placed]
+    blocks = merge_axes(sort_axes(Blocks.concatenate(local or [Blocks.empty(1)]), 0))
+    variants = np.concatenate([ints([]), *(pieces.variant for pieces, _ in placed)])
+    sizes = ints([math.prod(shape) for shape in buffer.shapes])
+
+    outside = np.flatnonzero((blocks.offset[:, 0] < 0) | (blocks.last(0) >= sizes[variants]))
+    if len(outside):
+        variant = int(variants[outside[0]])
+        reach = f"element {blocks.last(0)[outside[0]]} of `{buffer.name}`, which has {sizes[variant]} elements"
+        fail(variant, f"a piece reaches {reach}")
+    repeats = np.flatnonzero(((blocks.strides[:, 0] == 0) & (blocks.shape > 1)).any(axis=1))
+    if len(repeats):
+        fail(int(variants[repeats[0]]), f"a piece with stride 0 fills the same element of `{buffer.name}` twice")
+
+    weights = choose_weights(blocks, 0, int(sizes.max(initial=0)))
+    rows, boxes = to_boxes(blocks, 0, weights, meter)
+    lo = digits_of(boxes.offset[:, 0], weights)
+    hi, variants = lo + boxes.shape, variants[rows]
+    overlap = find_overlap(lo, hi, meter, variants)
+    if overlap:
+        variant, pair = int(variants[overlap[0]]), list(overlap)
+        place = describe_box(buffer.name, buffer.shapes[variant], lo[pair].max(0), hi[pair].min(0), weights)
+        fail(variant, f"two pieces fill {place}", "each element of a buffer belongs to exactly one piece")
+
+    # Disjoint pieces within bounds fill a buffer just when their sizes add up to it.
+    short = np.flatnonzero(sum_by(variants, boxes.sizes, len(sizes)) != sizes)
+    if len(short):
+        variant = int(short[0])
+        size, mine = int(sizes[variant]), variants == variant
+        turns = size // weights[-1] + 1
+        extents = digits_of(ints([turns * weights[-1] - 1]), weights)[0] + 1
+        beyond = Blocks(ints([[turns * weights[-1] - size]]), ints([[size]]), ints([[[1]]]))
+        _, beyond = to_boxes(beyond, 0, weights, meter)
+        beyond_lo = digits_of(beyond.offset[:, 0], weights)
+        gap = find_gap(np.vstack([lo[mine], beyond_lo]), np.vstack([hi[mine], beyond_lo + beyond.shape]), extents)
+        assert gap is not None
+        fail(variant, f"no piece fills {describe_box(buffer.name, buffer.shapes[variant], *gap, weights)}")

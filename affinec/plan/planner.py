@@ -1,0 +1,148 @@
+"""Checks a source against a target and plans the copies, once for each distinct geometry."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import re
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from affinec.check.fill import check_fill
+from affinec.check.holders import Use, check_coverage, find_holders
+from affinec.check.witness import describe_ranks
+from affinec.errors import AffinecError, InvalidMapError, labelled, suggest
+from affinec.geometry.columns import distinct_runs, ints
+from affinec.geometry.meter import Meter
+from affinec.ir.budget import PlanBudget
+from affinec.ir.dtypes import FLOAT_BITS
+from affinec.ir.layout import Layout, Tensor
+from affinec.ir.plan import Batch, Plan, Storage, Template
+from affinec.plan.addends import addend_groups
+from affinec.plan.regions import build_template
+
+
+def plan_transfers(source: Layout, target: Layout, limits: PlanBudget | None = None) -> Plan:
+    """Proves both layouts sound and finds which parts of which source buffers can fill which target buffers.
+
+    Raises `InvalidMapError` with a witness, or `LimitError` when `limits` run out.
+    """
+    for side, layout in (("source", source), ("target", target)):
+        if not isinstance(layout, Layout):
+            raise AffinecError(f"the {side} must be a Layout, not {type(layout).__name__}")
+    limits = limits or PlanBudget()
+    meter = Meter(limits.max_pair_checks, limits.max_pieces)
+    _check_tensors(source, target)
+    source, target = _typed_like(source, target), _typed_like(target, source)
+    check_fill(source, meter)
+    check_fill(target, meter)
+
+    held, needed = _uses(source, 0), _uses(target, len(source.buffers))
+    drops = re.compile("|".join(map(fnmatch.translate, target.drops)) or "(?!)")
+    numbers = {name: number for number, name in enumerate(target.tensors)}
+    templates: dict[Hashable, Template | None] = {}
+    batches: dict[Hashable, tuple[Template, list[int], list[list[Use]]]] = {}
+    for name, tensor in {**source.tensors, **target.tensors}.items():
+        sources = len(held.get(name, ()))
+        uses = held.get(name, []) + needed.get(name, [])
+        dropped = drops.match(name) is not None
+        stored = ((u.part.pieces.key, u.buffer.dtype, u.part.scale.as_integer_ratio(), u.part.partial) for u in uses)
+        geometry = (tensor.numel, tensor.dtype, dropped, sources, *stored)
+        if geometry not in templates:
+            templates[geometry] = _plan_geometry(source, tensor, uses, sources, dropped, meter) if uses else None
+        template = templates[geometry]
+        if template is not None:
+            key = (template, *(use.buffer.spread.key for use in uses))
+            if key not in batches:
+                _check_addends(source, tensor, uses, template)
+                batches[key] = (template, [], [])
+            batches[key][1].append(numbers[name])
+            batches[key][2].append(uses)
+    return Plan(source, target, tuple(_batch(*batch) for batch in batches.values()))
+
+
+def _batch(template: Template, tensors: list[int], uses: list[list[Use]]) -> Batch:
+    order = np.argsort(tensors)
+    buffers = ints([[use.number for use in row] for row in uses])
+    bases = ints([[use.part.base for use in row] for row in uses])
+    return Batch(template, ints(tensors)[order], buffers[order], bases[order])
+
+
+def _uses(layout: Layout, first: int) -> dict[str, list[Use]]:
+    uses: dict[str, list[Use]] = {}
+    for number, buffer in enumerate(layout.buffers, first):
+        for part in buffer.parts:
+            if len(part.pieces.variant):
+                uses.setdefault(part.tensor, []).append(Use(number, buffer, part))
+    return uses
+
+
+def _check_tensors(source: Layout, target: Layout) -> None:
+    if source.tensors is target.tensors:
+        return
+    for name, tensor in target.tensors.items():
+        other = source.tensors.get(name)
+        if other is None:
+            if tensor.numel and any(part.tensor == name for buffer in target.buffers for part in buffer.parts):
+                raise InvalidMapError(f"the source has no tensor `{name}`", help=suggest(name, source.tensors))
+        elif other.shape != tensor.shape:
+            shapes = f"{list(other.shape)} in the source and {list(tensor.shape)} in the target"
+            raise InvalidMapError(f"`{name}` has the shape {shapes}", labelled(tensor.span))
+
+
+def _typed_like(layout: Layout, other: Layout) -> Layout:
+    """Gives maps that have no dtype that of the other side."""
+    untyped = (name for name, tensor in layout.tensors.items() if tensor.dtype is None and name in other.tensors)
+    known = {name: other.tensors[name].dtype for name in untyped}
+    if not known:
+        return layout
+    return dataclasses.replace(
+        layout,
+        tensors={name: t._replace(dtype=known.get(name, t.dtype)) for name, t in layout.tensors.items()},
+        buffers=tuple(b._replace(dtype=known.get(b.name)) if b.dtype is None else b for b in layout.buffers),
+    )
+
+
+def _plan_geometry(
+    source: Layout, tensor: Tensor, uses: Sequence[Use], sources: int, dropped: bool, meter: Meter
+) -> Template | None:
+    for use in uses[sources:]:
+        if use.part.partial:
+            message = f"the target's `{use.buffer.name}` is a partial sum, which only a source can be"
+            raise InvalidMapError(message, labelled(use.buffer.span))
+    storages = tuple(
+        Storage(use.buffer.dtype, use.part.scale, tuple(axis for axis in use.part.partial if source.mesh[axis][1] > 1))
+        for use in uses
+    )
+    converts = len(set(storages)) > 1
+    if converts and any(storage.dtype is not None and storage.dtype not in FLOAT_BITS for storage in storages):
+        types = " and ".join(dict.fromkeys(str(storage.dtype) for storage in storages))
+        message = f"`{tensor.name}` is stored as {types}, and only floating types can be cast, scaled or summed"
+        raise InvalidMapError(message, labelled(uses[0].buffer.span) + labelled(uses[-1].buffer.span))
+
+    meter.subject = f"tensor `{tensor.name}`"
+    holders = find_holders(tensor, uses, meter)
+    check_coverage(tensor, uses, sources, holders, dropped)
+    return build_template(holders, storages, sources, source.tensors[tensor.name].dtype, meter)
+
+
+def _check_addends(source: Layout, tensor: Tensor, uses: Sequence[Use], template: Template) -> None:
+    """Every region of a partial sum needs a whole group of addends."""
+    if not any(storage.partial for storage in template.storages):
+        return
+    _, examples = distinct_runs(template.bounds, template.use << 32 | template.variant)
+    for region in examples:
+        members = [m for m in range(*template.bounds[region : region + 2]) if template.use[m] < template.sources]
+        first = template.use[members[0]]
+        axes = template.storages[first].partial
+        ranks = [r for m in members for r in uses[template.use[m]].buffer.spread.ranks_by_variant[template.variant[m]]]
+        if axes and not addend_groups(source.mesh, axes, ranks):
+            along = " and ".join(f"`{source.mesh[axis][0]}`" for axis in axes)
+            element = list(map(int, np.unravel_index(template.regions.offset[region, 0], tensor.shape)))
+            raise InvalidMapError(
+                f"addends of `{tensor.name}` are missing: element {element} is a sum along {along}, "
+                f"but is held only by source {describe_ranks(sorted(set(ranks)))}",
+                labelled(uses[first].buffer.span),
+                "every rank along that axis must hold the same elements, with one dtype and one scale",
+            )
