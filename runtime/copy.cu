@@ -1,0 +1,311 @@
+// Table-driven strided copies, casts, sums and checksums. One launch runs all the copies of a step.
+//
+// A copy is a number of accesses, cut into tiles. A block takes one tile, finds its copy by binary search, and turns
+// the flat index of each access into two addresses. affinec/runtime/engines/cuda_tables.py builds the tables, and
+// defines the names in capitals on the compiler's command line.
+//
+// Rounding is done in integers, so that every device gives the bits of the host engine.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define INLINE __device__ __forceinline__
+
+struct alignas(16) Axis {
+    u64 read_stride, write_stride;
+    u32 extent, multiplier, shift, unused;
+};
+
+struct alignas(16) Copy {
+    u64 read, write;
+    double factor;
+    u32 accesses;
+    u32 first_axis;  // the innermost
+    u32 terms;       // of a sum: this record and those after it
+    u32 row;         // the checksum that it adds to
+    u32 width;       // of an access: bytes for a move or a fill, elements for a conversion
+    u8 kind, axes, read_type, write_type;
+};
+
+struct Step {
+    u64 copies, first_tiles, count, axes, sums;
+};
+
+static_assert(sizeof(Axis) == AXIS_BYTES && sizeof(Copy) == COPY_BYTES && sizeof(Step) == STEP_BYTES, "tables");
+
+// Memory
+
+template <class T> INLINE T *at(u64 address) { return static_cast<T *>(__cvta_global_to_generic(address)); }
+
+template <class T> INLINE T entry(u64 table, u64 index) { return *at<const T>(table + index * sizeof(T)); }
+
+template <int Size> struct alignas(Size < 16 ? Size : 16) Vector {
+    u32 word[Size / 4];
+};
+
+INLINE u32 size_of(u32 type) { return TYPE_SIZES >> 4 * type & 15; }
+
+// One element, at any address.
+INLINE u64 load_element(u64 address, u32 size) {
+    if (address & (size - 1)) {
+        u64 bits = 0;
+#pragma unroll 1
+        for (u32 i = 0; i < size; i++) bits |= u64(*at<const u8>(address + i)) << 8 * i;
+        return bits;
+    }
+    if (size == 1) return *at<const u8>(address);
+    if (size == 2) return *at<const u16>(address);
+    if (size == 4) return *at<const u32>(address);
+    return *at<const u64>(address);
+}
+
+template <class T> INLINE void store_element(u64 address, T bits) {
+    if (address % sizeof(T)) {
+#pragma unroll
+        for (u32 i = 0; i < sizeof(T); i++) *at<u8>(address + i) = u8(bits >> 8 * i);
+    } else {
+        *at<T>(address) = bits;
+    }
+}
+
+// Addresses
+
+struct Tile {
+    u64 number;  // of its copy
+    Copy copy;
+    u32 first;  // this thread's first access; the others follow at steps of THREADS
+};
+
+INLINE Tile find_tile(const Step &step, u32 per_thread) {
+    u32 low = 0, high = u32(step.count);
+    while (high - low > 1) {
+        u32 middle = low + (high - low) / 2;
+        if (entry<u32>(step.first_tiles, middle) <= blockIdx.x) low = middle;
+        else high = middle;
+    }
+    u32 tile = blockIdx.x - entry<u32>(step.first_tiles, low);
+    return {low, entry<Copy>(step.copies, low), tile * THREADS * per_thread + threadIdx.x};
+}
+
+struct Place {
+    u64 read, write;
+};
+
+// The addresses of N accesses. Division by multiply and shift is exact for indices below 2^31.
+template <int N> INLINE void locate(const Step &step, const Copy &copy, u32 first, Place (&places)[N]) {
+    u32 index[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+        index[i] = first + i * THREADS;
+        places[i] = {copy.read, copy.write};
+    }
+#pragma unroll 1
+    for (u32 a = 0; a < copy.axes; a++) {
+        Axis axis = entry<Axis>(step.axes, copy.first_axis + a);
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            u32 outer = (__umulhi(index[i], axis.multiplier) + index[i]) >> axis.shift;
+            u32 coordinate = index[i] - outer * axis.extent;
+            places[i].read += coordinate * axis.read_stride;
+            places[i].write += coordinate * axis.write_stride;
+            index[i] = outer;
+        }
+    }
+}
+
+INLINE Place locate(const Step &step, const Copy &copy, u32 index) {
+    Place place[1];
+    locate(step, copy, index, place);
+    return place[0];
+}
+
+// Moves and fills: all of a thread's loads are issued before its first store.
+
+template <class T> INLINE void move(const Step &step, const Tile &tile) {
+    Place places[COPY_ACCESSES];
+    T values[COPY_ACCESSES] = {};
+    locate(step, tile.copy, tile.first, places);
+    if (tile.copy.kind == MOVE) {
+#pragma unroll
+        for (int i = 0; i < COPY_ACCESSES; i++)
+            if (tile.first + i * THREADS < tile.copy.accesses) values[i] = *at<const T>(places[i].read);
+    }
+#pragma unroll
+    for (int i = 0; i < COPY_ACCESSES; i++)
+        if (tile.first + i * THREADS < tile.copy.accesses) *at<T>(places[i].write) = values[i];
+}
+
+// Floating formats
+
+template <class Storage, int Exponent, int Mantissa, bool Infinite = true> struct Format {
+    typedef Storage Bits;
+    static constexpr int size = sizeof(Storage), exponent = Exponent, mantissa = Mantissa;
+    static constexpr int bias = (1 << (Exponent - 1)) - 1, sign = Exponent + Mantissa;
+    static constexpr u64 nan = (u64(1) << sign) - 1;
+    // Infinity, or where there is none the largest number. Every magnitude above it is a NaN.
+    static constexpr u64 top = Infinite ? nan >> Mantissa << Mantissa : nan - 1;
+    static constexpr bool infinite = Infinite;
+};
+
+typedef Format<u64, 11, 52> Double;
+typedef Format<u32, 8, 23> Single;
+
+template <class Work> struct FormatOf : Single {};
+template <> struct FormatOf<double> : Double {};
+
+// Calls `body` with the format of a dtype. Work in f32 never meets an f64.
+template <class Work, class Body> INLINE void with_format(u32 type, Body body) {
+    if (type == TYPE_BF16) body(Format<u16, 8, 7>());
+    else if (type == TYPE_F32) body(Single());
+    else if (type == TYPE_F16) body(Format<u16, 5, 10>());
+    else if (type == TYPE_F8E4M3) body(Format<u8, 4, 3, false>());
+    else if (type == TYPE_F8E5M2) body(Format<u8, 5, 2>());
+    else if constexpr (sizeof(Work) == 8) body(Double());
+}
+
+INLINE u32 bits_of(float x) { return __float_as_uint(x); }
+INLINE u64 bits_of(double x) { return __double_as_longlong(x); }
+INLINE float value_of(u32 bits) { return __uint_as_float(bits); }
+INLINE double value_of(u64 bits) { return __longlong_as_double(bits); }
+
+template <class Work, class F> INLINE Work decode(typename F::Bits bits) {
+    if constexpr (F::size >= 4) {
+        return Work(value_of(bits));
+    } else if constexpr (F::exponent == Single::exponent) {
+        return Work(value_of(u32(bits) << 16));
+    } else {
+        // In the low end of an f32's exponent, the number is too small by a power of two, subnormals included.
+        u32 magnitude = bits & u32(F::nan), moved = magnitude << (Single::mantissa - F::mantissa);
+        u32 wide = bits_of(value_of(moved) * value_of(u32(2 * Single::bias - F::bias) << Single::mantissa));
+        if (magnitude >= (F::infinite ? F::top : F::nan)) wide = moved | u32(Single::top);
+        return Work(value_of(wide | u32(bits) >> F::sign << Single::sign));
+    }
+}
+
+// Rounds to nearest even.
+template <class F, class Work> INLINE typename F::Bits encode(Work value) {
+    typedef FormatOf<Work> W;
+    typedef typename W::Bits Wide;
+    Wide bits = bits_of(value), magnitude = bits & Wide(W::nan), narrow = magnitude;
+    if constexpr (F::size < W::size) {
+        constexpr int dropped = W::mantissa - F::mantissa;
+        constexpr Wide rebias = Wide(W::bias - F::bias) << W::mantissa, half = Wide(1) << (dropped - 1);
+        narrow = (magnitude - rebias + half - 1 + (magnitude >> dropped & 1)) >> dropped;
+        if constexpr (F::exponent < W::exponent) {
+            // Adding a number whose last place is the smallest subnormal rounds to a count of them.
+            constexpr Wide pivot = rebias + (Wide(1 + dropped) << W::mantissa);
+            if (magnitude < rebias + (Wide(1) << W::mantissa))
+                narrow = bits_of(value_of(magnitude) + value_of(pivot)) - pivot;
+            if (narrow > Wide(F::top)) narrow = Wide(F::top);
+        }
+    }
+    return typename F::Bits(magnitude > Wide(W::top) ? Wide(F::nan) : narrow | bits >> W::sign << F::sign);
+}
+
+// Conversions: casts, scales and sums
+
+template <class Work, int Lanes> INLINE void load_values(u64 address, u32 type, Work (&values)[Lanes]) {
+    with_format<Work>(type, [&](auto format) {
+        typedef decltype(format) F;
+        if constexpr (Lanes == 1) {
+            values[0] = decode<Work, F>(typename F::Bits(load_element(address, F::size)));
+        } else {
+            Vector<Lanes * F::size> raw = *at<const Vector<Lanes * F::size>>(address);
+#pragma unroll
+            for (int i = 0; i < Lanes; i++) {
+                u64 bits = raw.word[i * F::size / 4] >> i * F::size % 4 * 8;
+                if constexpr (F::size == 8) bits |= u64(raw.word[2 * i + 1]) << 32;
+                values[i] = decode<Work, F>(typename F::Bits(bits));
+            }
+        }
+    });
+}
+
+template <class Work, int Lanes> INLINE void store_values(u64 address, u32 type, const Work (&values)[Lanes]) {
+    with_format<Work>(type, [&](auto format) {
+        typedef decltype(format) F;
+        if constexpr (Lanes == 1) {
+            store_element(address, encode<F>(values[0]));
+        } else {
+            Vector<Lanes * F::size> raw = {};
+#pragma unroll
+            for (int i = 0; i < Lanes; i++) {
+                u64 bits = encode<F>(values[i]);
+                raw.word[i * F::size / 4] |= u32(bits) << i * F::size % 4 * 8;
+                if constexpr (F::size == 8) raw.word[2 * i + 1] = u32(bits >> 32);
+            }
+            *at<Vector<Lanes * F::size>>(address) = raw;
+        }
+    });
+}
+
+template <class Work, int Lanes> INLINE void convert(const Step &step, const Tile &tile) {
+    const Copy &copy = tile.copy;
+    const Work factor = Work(copy.factor);
+#pragma unroll 1
+    for (u32 i = 0, index = tile.first; i < COPY_ACCESSES && index < copy.accesses; i++, index += THREADS) {
+        Place place = locate(step, copy, index);
+        Work sum[Lanes] = {};
+        load_values(place.read, copy.read_type, sum);
+#pragma unroll 1
+        for (u32 term = 1; term < copy.terms; term++) {
+            Work addend[Lanes] = {};
+            load_values(locate(step, entry<Copy>(step.copies, tile.number + term), index).read, copy.read_type, addend);
+#pragma unroll
+            for (int lane = 0; lane < Lanes; lane++) sum[lane] += addend[lane];
+        }
+#pragma unroll
+        for (int lane = 0; lane < Lanes; lane++) sum[lane] *= factor;
+        store_values(place.write, copy.write_type, sum);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4) run_copies(Step step) {
+    const Tile tile = find_tile(step, COPY_ACCESSES);
+    const u32 width = tile.copy.width;
+    if (tile.first >= tile.copy.accesses) return;
+    if (tile.copy.kind == CONVERT_SINGLE) {
+        if (width == 1) convert<float, 1>(step, tile);
+        else convert<float, SINGLE_LANES>(step, tile);
+    } else if (tile.copy.kind == CONVERT_DOUBLE) {
+        if (width == 1) convert<double, 1>(step, tile);
+        else convert<double, DOUBLE_LANES>(step, tile);
+    } else if (width == 16) move<Vector<16>>(step, tile);
+    else if (width == 8) move<u64>(step, tile);
+    else if (width == 4) move<u32>(step, tile);
+    else if (width == 2) move<u16>(step, tile);
+    else move<u8>(step, tile);
+}
+
+// Checksums: an access is one element, and its write address is its index in the tensor.
+
+template <class Work> INLINE u64 converted(const Copy &copy, u64 address) {
+    Work value[1] = {};
+    u64 bits = 0;
+    load_values(address, copy.read_type, value);
+    value[0] *= Work(copy.factor);
+    with_format<Work>(copy.write_type, [&](auto format) { bits = encode<decltype(format)>(value[0]); });
+    return bits;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4) sum_hashes(Step step) {
+    const Tile tile = find_tile(step, HASH_ACCESSES);
+    const Copy &copy = tile.copy;
+    u64 sum = 0;
+#pragma unroll 1
+    for (u32 i = 0, index = tile.first; i < HASH_ACCESSES && index < copy.accesses; i++, index += THREADS) {
+        Place place = locate(step, copy, index);
+        u64 x = (place.write + 1) * HASH_STEP;
+        if (copy.kind == MOVE) x += load_element(place.read, size_of(copy.read_type));
+        else if (copy.kind == CONVERT_SINGLE) x += converted<float>(copy, place.read);
+        else if (copy.kind == CONVERT_DOUBLE) x += converted<double>(copy, place.read);
+        x = (x ^ x >> 30) * HASH_MIX_0;
+        x = (x ^ x >> 27) * HASH_MIX_1;
+        sum += x ^ x >> 31;
+    }
+#pragma unroll
+    for (int distance = 16; distance; distance /= 2) sum += __shfl_down_sync(0xffffffff, sum, distance);
+    if (threadIdx.x % 32 == 0 && sum) atomicAdd(at<u64>(step.sums + sizeof(u64) * copy.row), sum);
+}
