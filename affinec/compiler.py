@@ -1,0 +1,68 @@
+"""The stages in order: check and plan, schedule, and wrap as a program."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from affinec.errors import AffinecError
+from affinec.ir.budget import PlanBudget, StagingBudget, TransferEndpoints, whole_number
+from affinec.ir.layout import MAX_PROCESSES, Spec
+from affinec.ir.plan import Plan
+from affinec.ir.program import Program
+from affinec.ir.topology import Topology
+from affinec.plan.planner import plan_transfers
+from affinec.schedule.process import Overview, ProcessSchedule
+from affinec.schedule.scheduler import build_schedule, endpoints_of
+
+
+def _expect(name: str, value: Any, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise AffinecError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
+
+
+def _check_options(endpoints: object, budget: object, topology: object) -> None:
+    _expect("endpoints", endpoints, TransferEndpoints)
+    _expect("budget", budget, StagingBudget)
+    _expect("topology", topology, Topology)
+
+
+def compile(
+    spec: Spec | Plan,
+    endpoints: TransferEndpoints | None = None,
+    budget: StagingBudget | None = None,
+    *,
+    topology: Topology | None = None,
+    limits: PlanBudget | None = None,
+) -> Program:
+    """Compiles a spec, or a plan, to the schedules of all processes."""
+    if not isinstance(spec, Spec | Plan):
+        raise AffinecError(f"compile takes a spec or a plan, not {type(spec).__name__}", help="see affinec.load")
+    _check_options(endpoints, budget, topology)
+    plan = spec if isinstance(spec, Plan) else plan_transfers(spec.source, spec.target, limits)
+    endpoints, topology = endpoints or endpoints_of(plan), topology or Topology()
+    schedule = build_schedule([(plan, endpoints)], budget or StagingBudget(), topology, None)
+    return Program(plan, endpoints, topology, schedule)
+
+
+def schedule_transfers(
+    plans: Plan | Iterable[Plan],
+    endpoints: TransferEndpoints | None = None,
+    budget: StagingBudget | None = None,
+    element_size: int | None = None,
+    process: int | None = None,
+    *,
+    topology: Topology | None = None,
+) -> dict[int, ProcessSchedule]:
+    """The schedule of one process, or of all that the endpoints name. It needs no buffers and no communication."""
+    plans = list(plans) if isinstance(plans, Iterable) else [plans]
+    for plan in plans:
+        _expect("each plan", plan, Plan)
+    _check_options(endpoints, budget, topology)
+    if element_size is not None:
+        element_size = whole_number(element_size, "element_size", 1, 256)
+    placed = [(plan, endpoints or endpoints_of(plan)) for plan in plans]
+    schedule = build_schedule(placed, budget or StagingBudget(), topology or Topology(), element_size)
+    overview = Overview(schedule)
+    wanted = schedule.processes if process is None else [whole_number(process, "process", high=MAX_PROCESSES - 1)]
+    return {each: ProcessSchedule(overview, each) for each in wanted}

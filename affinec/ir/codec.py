@@ -1,0 +1,163 @@
+"""Layouts and plans as plain JSON values and a list of integer arrays.
+
+What several buffers share is stored once, by content, so equal layouts give equal bytes however they were built.
+Places in a spec's text are left out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from fractions import Fraction
+from typing import Any
+
+from affinec.geometry.blocks import Blocks
+from affinec.geometry.columns import Ints
+from affinec.ir.dtypes import DType
+from affinec.ir.layout import ONE, Buffer, Layout, Part, Pieces, Shape, Spread, Tensor
+from affinec.ir.plan import Batch, Plan, Storage, Template
+
+
+def _dtype_name(dtype: DType | None) -> str | None:
+    return None if dtype is None else dtype.name
+
+
+def _dtype(name: str | None) -> DType | None:
+    return None if name is None else DType[name]
+
+
+class Writer:
+    """Collects `arrays` and the `shared` values that the returned JSON refers to by number."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Ints] = []
+        self.shared: list[Any] = []
+        self._numbers: dict[Hashable, int] = {}
+        self._shapes: dict[int, int] = {}
+
+    def array(self, array: Ints) -> int:
+        self.arrays.append(array)
+        return len(self.arrays) - 1
+
+    def _share(self, key: Hashable, build: Callable[[], Any]) -> int:
+        if key not in self._numbers:
+            self.shared.append(build())
+            self._numbers[key] = len(self.shared) - 1
+        return self._numbers[key]
+
+    def _blocks(self, blocks: Blocks) -> list[int]:
+        return [self.array(blocks.shape), self.array(blocks.offset), self.array(blocks.strides)]
+
+    def _pieces(self, pieces: Pieces) -> int:
+        return self._share(("pieces", pieces.key), lambda: [self.array(pieces.variant), *self._blocks(pieces.blocks)])
+
+    def _spread(self, spread: Spread) -> int:
+        return self._share(("spread", spread.key), lambda: [self.array(spread.ranks), self.array(spread.variants)])
+
+    def _shape_list(self, shapes: tuple[Shape, ...]) -> int:
+        if id(shapes) not in self._shapes:
+            self._shapes[id(shapes)] = self._share(("shapes", shapes), lambda: shapes)
+        return self._shapes[id(shapes)]
+
+    def storage(self, storage: Storage) -> list[Any]:
+        return [_dtype_name(storage.dtype), storage.scale.as_integer_ratio(), storage.partial]
+
+    def layout(self, layout: Layout) -> dict[str, Any]:
+        tensors = tuple((t.name, _dtype_name(t.dtype), t.shape) for t in layout.tensors.values())
+        numbers = {name: number for number, name in enumerate(layout.tensors)}
+        buffers = [
+            [
+                buffer.name,
+                _dtype_name(buffer.dtype),
+                self._spread(buffer.spread),
+                self._shape_list(buffer.shapes),
+                [
+                    [numbers[p.tensor], self._pieces(p.pieces), p.base, p.scale.as_integer_ratio(), p.partial]
+                    for p in buffer.parts
+                ],
+                buffer.padding and self._pieces(buffer.padding),
+            ]
+            for buffer in layout.buffers
+        ]
+        return {
+            "name": layout.name,
+            "mesh": layout.mesh,
+            "processes": layout.processes,
+            "tensors": self._share(("tensors", tensors), lambda: tensors),
+            "buffers": buffers,
+            "drops": layout.drops,
+        }
+
+    def _template(self, template: Template) -> dict[str, Any]:
+        members = (template.bounds, template.use, template.variant, template.offset, template.strides)
+        return {
+            "storages": [self.storage(storage) for storage in template.storages],
+            "sources": template.sources,
+            "regions": self._blocks(template.regions),
+            "members": [self.array(column) for column in members],
+        }
+
+    def _batch(self, batch: Batch) -> list[int]:
+        template = self._share(batch.template, lambda: self._template(batch.template))
+        return [template, self.array(batch.tensors), self.array(batch.buffers), self.array(batch.bases)]
+
+    def plan(self, plan: Plan) -> dict[str, Any]:
+        source, target = self.layout(plan.source), self.layout(plan.target)
+        return {"source": source, "target": target, "batches": [self._batch(batch) for batch in plan.batches]}
+
+
+class Reader:
+    """The inverse of `Writer`. Malformed input raises one of `MALFORMED`."""
+
+    MALFORMED = (KeyError, IndexError, TypeError, ValueError, ZeroDivisionError, OverflowError, AttributeError)
+
+    def __init__(self, arrays: Sequence[Ints], shared: Sequence[Any]) -> None:
+        self.arrays, self._shared = arrays, shared
+        self._built: dict[int, Any] = {}
+
+    def _share(self, number: int, build: Callable[[Any], Any]) -> Any:
+        if number not in self._built:
+            self._built[number] = build(self._shared[number])
+        return self._built[number]
+
+    def _all(self, numbers: Sequence[int]) -> list[Ints]:
+        return [self.arrays[number] for number in numbers]
+
+    def _pieces(self, stored: Sequence[int]) -> Pieces:
+        return Pieces(self.arrays[stored[0]], Blocks(*self._all(stored[1:])))
+
+    @staticmethod
+    def _scale(ratio: list[int]) -> Fraction:
+        return ONE if ratio[0] == ratio[1] else Fraction(*ratio)
+
+    def storage(self, stored: Sequence[Any]) -> Storage:
+        return Storage(_dtype(stored[0]), self._scale(stored[1]), tuple(stored[2]))
+
+    def layout(self, stored: dict[str, Any]) -> Layout:
+        tensors = self._share(stored["tensors"], lambda rows: {n: Tensor(n, _dtype(d), tuple(s)) for n, d, s in rows})
+        names = list(tensors)
+        buffers = tuple(
+            Buffer(
+                name,
+                _dtype(dtype),
+                self._share(spread, lambda columns: Spread(*self._all(columns))),
+                self._share(shapes, lambda rows: tuple(map(tuple, rows))),
+                tuple(
+                    Part(names[tensor], self._share(pieces, self._pieces), base, self._scale(scale), tuple(partial))
+                    for tensor, pieces, base, scale, partial in parts
+                ),
+                None if padding is None else self._share(padding, self._pieces),
+            )
+            for name, dtype, spread, shapes, parts, padding in stored["buffers"]
+        )
+        mesh = tuple((axis, size) for axis, size in stored["mesh"])
+        return Layout(stored["name"], mesh, tuple(stored["processes"]), tensors, buffers, tuple(stored["drops"]))
+
+    def _template(self, stored: dict[str, Any]) -> Template:
+        storages = tuple(map(self.storage, stored["storages"]))
+        return Template(
+            storages, stored["sources"], Blocks(*self._all(stored["regions"])), *self._all(stored["members"])
+        )
+
+    def plan(self, stored: dict[str, Any]) -> Plan:
+        batches = tuple(Batch(self._share(row[0], self._template), *self._all(row[1:])) for row in stored["batches"])
+        return Plan(self.layout(stored["source"]), self.layout(stored["target"]), batches)

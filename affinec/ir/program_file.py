@@ -1,0 +1,153 @@
+"""The program file. docs/program-format.md describes it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import struct
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from affinec.errors import AffinecError, FormatError
+from affinec.files import write_whole
+from affinec.geometry.columns import Ints
+from affinec.ir.budget import StagingBudget, TransferEndpoints
+from affinec.ir.codec import Reader, Writer
+from affinec.ir.program import Program
+from affinec.ir.schedule import Flows, Legs, Links, Schedule, place
+from affinec.ir.topology import topology_from_json, topology_to_json
+
+MAGIC = b"\x89APROG\r\n"
+VERSION = 1
+"""Covers the layout of the file and also how a schedule expands: the order of items, spans and messages."""
+
+_HEAD = struct.Struct("<8sIQQ32s")  # magic, version, bytes of the body as stored and when inflated, digest
+_COUNT = struct.Struct("<Q")
+_MAX_BODY = 16 << 30
+_TABLES = {"flows": Flows, "legs": Legs, "links": Links}
+
+
+def _packed(array: Ints) -> np.ndarray:
+    """Each value's difference from the one before, in the narrowest type that holds them all."""
+    steps = np.diff(array.reshape(-1), prepend=0)
+    reach = max(int(steps.max(initial=0)), -1 - int(steps.min(initial=0)))
+    return steps.astype(f"<i{next(width for width in (1, 2, 4, 8) if reach < 1 << 8 * width - 1)}")
+
+
+def _body(program: Program) -> bytes:
+    writer, whole = Writer(), program.whole
+    header: dict[str, Any] = {
+        "plan": writer.plan(program.plan),
+        "endpoints": [sorted(side.items()) for side in (program.endpoints.source, program.endpoints.target)],
+        "budget": [whole.budget.bytes_per_peer, whole.budget.total_bytes],
+        "topology": topology_to_json(program.topology),
+        "storages": [writer.storage(storage) for storage in whole.storages],
+        "widths": writer.array(whole.widths),
+        "flow_of": [writer.array(flows) for flows in whole.flow_of],
+        "local_copy_bytes": writer.array(whole.local_copy_bytes),
+        "rounds_per_phase": whole.rounds_per_phase,
+        "lag": whole.lag,
+        "depth": whole.depth,
+    }
+    for table in _TABLES:
+        header[table] = {name: writer.array(column) for name, column in getattr(whole, table).columns().items()}
+    packed = [_packed(array) for array in writer.arrays]
+    header["shared"] = writer.shared
+    header["arrays"] = [[each.itemsize, *array.shape] for each, array in zip(packed, writer.arrays, strict=True)]
+    text = json.dumps(header, separators=(",", ":"), sort_keys=True).encode()
+    return b"".join([_COUNT.pack(len(text)), text, *(each.tobytes() for each in packed)])
+
+
+def _digest(body: bytes) -> bytes:
+    digest = hashlib.sha256(MAGIC + struct.pack("<I", VERSION))
+    digest.update(body)
+    return digest.digest()
+
+
+def digest_of(program: Program) -> str:
+    return _digest(_body(program)).hex()
+
+
+def save_program(program: Program, path: str | os.PathLike[str]) -> None:
+    body = _body(program)
+    stored = zlib.compress(body, 3)
+    write_whole(path, _HEAD.pack(MAGIC, VERSION, len(stored), len(body), _digest(body)) + stored)
+
+
+def is_program(path: Path) -> bool:
+    """Whether a file is meant as a program rather than a spec."""
+    if path.suffix == ".aprog":
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def load_program(path: str | os.PathLike[str]) -> Program:
+    try:
+        with Path(path).open("rb") as file:
+            head = file.read(_HEAD.size)
+            if not MAGIC.startswith(head[: len(MAGIC)]):
+                raise FormatError(f"{path} is not an affinec program", help="make one with `affinec compile`")
+            stored = file.read()
+    except (OSError, ValueError) as fault:
+        raise FormatError(f"cannot read {path}: {getattr(fault, 'strerror', None) or fault}") from None
+    if len(head) < _HEAD.size:
+        raise FormatError(f"{path} is truncated: it has {len(head)} bytes, and the header alone takes {_HEAD.size}")
+    _, version, stored_size, size, digest = _HEAD.unpack(head)
+    if version != VERSION:
+        raise FormatError(
+            f"{path} has format version {version}, {'newer than' if version > VERSION else 'not'} version {VERSION}, "
+            "which this release reads",
+            help="upgrade affinec, or compile the spec again",
+        )
+    if len(stored) != stored_size:
+        problem = "truncated" if len(stored) < stored_size else "damaged"
+        raise FormatError(f"{path} is {problem}: it has {len(head + stored)} bytes, not {len(head) + stored_size}")
+    try:
+        body = zlib.decompressobj().decompress(stored, min(size, _MAX_BODY) + 1)
+    except zlib.error:
+        body = b""
+    if len(body) != size or _digest(body) != digest:
+        raise FormatError(f"{path} is damaged: its content does not match its digest")
+    try:
+        program = _parse(body)
+    except (*Reader.MALFORMED, AffinecError, RecursionError, struct.error) as fault:
+        raise FormatError(f"{path} is damaged: {type(fault).__name__}: {fault}") from None
+    program.__dict__["digest"] = digest.hex()
+    return program
+
+
+def _parse(body: bytes) -> Program:
+    position = _COUNT.size + _COUNT.unpack_from(body)[0]
+    header = json.loads(body[_COUNT.size : position])
+    arrays = []
+    for width, *shape in header["arrays"]:
+        steps = np.frombuffer(body, f"<i{width}", math.prod(shape), position)
+        arrays.append(np.cumsum(steps, dtype=np.int64).reshape(shape))
+        position += steps.nbytes
+    reader = Reader(arrays, header["shared"])
+    plan = reader.plan(header["plan"])
+    endpoints = TransferEndpoints(*map(dict, header["endpoints"]))
+    jobs, processes = place([(plan, endpoints)])
+    tables = {table: kind(**{name: arrays[n] for name, n in header[table].items()}) for table, kind in _TABLES.items()}
+    whole = Schedule(
+        jobs=jobs,
+        flow_of=tuple(arrays[number] for number in header["flow_of"]),
+        storages=tuple(map(reader.storage, header["storages"])),
+        widths=arrays[header["widths"]],
+        processes=processes,
+        local_copy_bytes=arrays[header["local_copy_bytes"]],
+        budget=StagingBudget(*header["budget"]),
+        rounds_per_phase=header["rounds_per_phase"],
+        lag=header["lag"],
+        depth=header["depth"],
+        **tables,
+    )
+    return Program(plan, endpoints, topology_from_json(header["topology"]), whole)

@@ -1,0 +1,199 @@
+"""The schedule of a whole transfer, in a form whose size does not grow with the model's depth or the tensors' size.
+
+- A *flow* is all the regions, of all tensors, that the same processes hold and the same processes need. Laid end to
+  end they are one stream of elements.
+- A *leg* moves a range of a flow from one process to another, a slice of `step` elements in each *phase*. A transfer
+  with no relay and no sum has one phase.
+- A *link* is an ordered pair of processes. In a phase, the slices of its legs are one stream of bytes, cut into
+  messages of the link's `size`, at most one in each of the phase's rounds.
+
+Rounds are numbered alike on all processes, and both ends of a message put it in the same round.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from affinec.errors import AffinecError
+from affinec.geometry.columns import Bools, Ints, ceildiv, ints
+from affinec.ir.budget import StagingBudget, TransferEndpoints
+from affinec.ir.layout import Layout, Spread
+from affinec.ir.plan import Batch, Plan, Storage
+
+COPY, FORWARD, ADDEND = 0, 1, 2
+"""A leg reads the sender's source; or what has arrived in its target; or, as ADDEND + i, addend i of a sum."""
+
+
+class Columns:
+    """A table whose fields are columns of one length."""
+
+    def __len__(self) -> int:
+        return len(getattr(self, fields(self)[0].name))  # type: ignore[arg-type]
+
+    def columns(self) -> dict[str, Ints]:
+        return {item.name: getattr(self, item.name) for item in fields(self)}  # type: ignore[arg-type]
+
+    def __getitem__(self, rows: Ints | Bools | slice) -> Self:
+        if not isinstance(rows, slice) and rows.dtype == bool:
+            rows = np.flatnonzero(rows)
+        return type(self)(**{name: column[rows] for name, column in self.columns().items()})
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        names = [item.name for item in fields(cls)]  # type: ignore[arg-type]
+        filled = [part for part in parts if len(part)]
+        if len(filled) == 1:
+            return filled[0]
+        return cls(**{name: np.concatenate([ints([]), *(getattr(part, name) for part in filled)]) for name in names})
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """Where the ranks of one side run."""
+
+    process_of: Mapping[int, int]
+
+    @cached_property
+    def rank_of(self) -> dict[int, int]:
+        return {process: rank for rank, process in self.process_of.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A batch of the plan, with its ranks placed on processes."""
+
+    batch: Batch
+    spreads: tuple[Spread, ...]  # by use
+    mesh: tuple[tuple[str, int], ...]  # the source's
+    source: Placement
+    target: Placement
+
+    def variants_of(self, process: int) -> list[int]:
+        """The process's variant of each use, or -1."""
+        ranks = self.source.rank_of.get(process), self.target.rank_of.get(process)
+        sources = self.batch.template.sources
+        found = (spread.variant_of(ranks[use >= sources]) for use, spread in enumerate(self.spreads))
+        return [-1 if variant is None else variant for variant in found]
+
+
+def _placement(layout: Layout, side: str, endpoints: TransferEndpoints) -> Placement:
+    process_of = getattr(endpoints, side)
+    for spread in {buffer.spread.key: buffer.spread for buffer in layout.buffers}.values():
+        for rank in spread.ranks.tolist():
+            if rank not in process_of:
+                raise AffinecError(f"the endpoints give {side} rank {rank} no process")
+    return Placement(process_of)
+
+
+def place(plans: Sequence[tuple[Plan, TransferEndpoints]]) -> tuple[tuple[Job, ...], tuple[int, ...]]:
+    """The jobs of all plans, with tensors and buffers numbered on from plan to plan, and the processes named."""
+    jobs = []
+    processes: set[int] = set()
+    tensors = buffers = 0
+    for plan, endpoints in plans:
+        source, target = _placement(plan.source, "source", endpoints), _placement(plan.target, "target", endpoints)
+        processes.update(source.rank_of, target.rank_of)
+        for batch in plan.batches:
+            spreads = tuple(plan.buffers[number].spread for number in batch.buffers[0].tolist())
+            batch = replace(batch, tensors=batch.tensors + tensors, buffers=batch.buffers + buffers)
+            jobs.append(Job(batch, spreads, plan.source.mesh, source, target))
+        tensors, buffers = tensors + len(plan.tensors), buffers + len(plan.buffers)
+    return tuple(jobs), tuple(sorted(processes))
+
+
+@dataclass(frozen=True, eq=False)
+class Flows(Columns):
+    elements: Ints
+    first: Ints  # the storage in which a holder sends it, an index into `Schedule.storages`
+    later: Ints  # the storage in which a target passes it on
+    stored: Ints  # the storage of its targets
+
+
+@dataclass(frozen=True, eq=False)
+class Legs(Columns):
+    """A leg whose sender is its receiver is a local copy, or the receiver's own addend."""
+
+    flow: Ints
+    start: Ints
+    stop: Ints
+    sender: Ints
+    receiver: Ints
+    kind: Ints
+    phase: Ints  # of the first slice
+    step: Ints
+
+    @property
+    def slices(self) -> Ints:
+        return ceildiv(self.stop - self.start, self.step)
+
+    def wire(self, flows: Flows) -> Ints:
+        """The storage in which each leg travels."""
+        return np.where(self.kind == FORWARD, flows.later[self.flow], flows.first[self.flow])
+
+
+@dataclass(frozen=True, eq=False)
+class Links(Columns):
+    """By rising sender and receiver. A link has every `period`-th round, and spreads its messages evenly over those."""
+
+    sender: Ints
+    receiver: Ints
+    size: Ints  # bytes of every message but the last of a phase
+    messages: Ints  # the most in any phase
+    period: Ints
+    colour: Ints  # its first round of a phase, below `period`
+    lead: Ints  # staggers links with few messages, so that they do not all start at once
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    jobs: tuple[Job, ...]
+    flow_of: tuple[Ints, ...]  # by job and region
+    storages: tuple[Storage, ...]
+    widths: Ints  # bytes an element, by storage
+    flows: Flows
+    legs: Legs
+    links: Links
+    processes: tuple[int, ...]  # all that the endpoints name, ascending
+    local_copy_bytes: Ints  # by process number, as long as the largest plus one
+    budget: StagingBudget
+    rounds_per_phase: int
+    lag: int  # a slice is passed on no sooner than this many phases after it arrived
+    depth: int  # how many rounds a process may have in flight: 1 or 2
+
+    def round_of(self, link: Ints, phase: Ints, message: Ints) -> Ints:
+        """The round of message number `message` of a link in a phase."""
+        links = self.links
+        period = links.period[link]
+        turn = (message * (self.rounds_per_phase // period) + links.lead[link]) // links.messages[link]
+        return phase * self.rounds_per_phase + turn * period + links.colour[link]
+
+    def link_of(self, sender: Ints, receiver: Ints) -> Ints:
+        return np.searchsorted(self._link_keys, sender << 32 | receiver)
+
+    @cached_property
+    def _link_keys(self) -> Ints:
+        return self.links.sender << 32 | self.links.receiver
+
+    @cached_property
+    def storage_numbers(self) -> dict[Storage, int]:
+        return {storage: number for number, storage in enumerate(self.storages)}
+
+    @cached_property
+    def dtypes(self) -> Ints:
+        """The dtype's code, by storage."""
+        return ints([-1 if storage.dtype is None else storage.dtype for storage in self.storages])
+
+    def factors(self, read: Ints, write: Ints) -> np.ndarray:
+        """What a value is multiplied by on its way from one storage to another."""
+        factors = np.ones(len(read))
+        if any(storage.scale != 1 for storage in self.storages):
+            pairs = read * len(self.storages) + write
+            for pair in np.unique(pairs).tolist():
+                before, after = divmod(pair, len(self.storages))
+                factors[pairs == pair] = float(self.storages[after].scale / self.storages[before].scale)
+        return factors

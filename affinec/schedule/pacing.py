@@ -1,0 +1,68 @@
+"""Slices legs into phases, so that relays form a pipeline and the addends of a sum meet within the budget."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from affinec.errors import LimitError
+from affinec.geometry.columns import Ints, bounds_of, ceildiv, distinct, max_by, sum_by
+from affinec.ir.budget import StagingBudget
+from affinec.ir.schedule import ADDEND, Legs
+from affinec.ir.topology import Topology
+
+_LEAST_SLICE = 4096  # bytes in a slice of the largest leg
+_MOST_SLICES = 1 << 20  # for one process, whose tables have a row for each
+
+
+def lag_of(waves: int) -> int:
+    """With two phases a hop, one phase can be packed while the one before is still in flight."""
+    return 1 if waves == 1 else 2
+
+
+def in_waves(legs: Legs, waves: int) -> Legs:
+    """Cuts every leg into about `waves` slices, and turns its hop number into a phase."""
+    length = legs.stop - legs.start
+    step = ceildiv(length, waves)
+    step = np.minimum(length, np.where(step < 256, step, ceildiv(step, 16) * 16))
+    return dataclasses.replace(legs, phase=legs.phase * lag_of(waves), step=step)
+
+
+def in_turns(legs: Legs, widths: Ints, budget: StagingBudget) -> Legs:
+    """For a budget too small for all peers at once: one leg at a time, or the addends of one sum together."""
+    together = np.where(legs.kind >= ADDEND, -1, np.arange(len(legs)))
+    turn, examples = distinct(legs.phase, together, legs.flow, legs.start, legs.receiver)
+    room = np.maximum(1, sum_by(turn, legs.sender != legs.receiver, len(examples)))[turn] * widths
+    if room.max() > budget.total_bytes:
+        raise LimitError(
+            f"a sum needs staging for one element of each addend, {room.max()} bytes, "
+            f"but the total budget is {budget.total_bytes}"
+        )
+    step = np.minimum(budget.total_bytes // room, np.minimum(budget.bytes_per_peer // widths, 1000 // widths))
+    legs = dataclasses.replace(legs, step=np.minimum(step, legs.stop - legs.start))
+    return dataclasses.replace(legs, phase=bounds_of(legs.slices[examples])[turn])
+
+
+def best_waves(legs: Legs, widths: Ints, topology: Topology, size: int) -> tuple[float, int]:
+    """A quick estimate of the seconds that legs take at best, and the number of waves that gives it."""
+    remote = legs.sender != legs.receiver
+    if not remote.any():
+        return 0.0, 1
+    far = legs.sender // topology.processes_per_node != legs.receiver // topology.processes_per_node
+    nbytes = (legs.stop - legs.start) * widths * remote
+    hops = int(legs.phase.max())
+    row = (legs.phase * 2 + far) * size
+    loads = [np.bincount(row + end, nbytes, (hops + 1) * 2 * size) for end in (legs.sender, legs.receiver)]
+    links = (topology.intra_node, topology.inter_node)
+    seconds = np.reshape(loads, (2, hops + 1, 2, size)) / np.array([link.bandwidth for link in links])[:, None]
+    latencies = [links[int(crosses)].latency for crosses in max_by(legs.phase, far.astype(np.int64), hops + 1)]
+    hop_by_hop = float(seconds.max(axis=(0, 2, 3)).sum()) + sum(latencies)
+
+    steady, fill, overhead = float(seconds.sum(axis=1).max()), hops * lag_of(2), max(*latencies, 1e-9) / 2
+    busiest = max(int(np.bincount(end).max()) for end in (legs.sender, legs.receiver))
+    waves = min(int(math.sqrt(steady * fill / overhead)), int(nbytes.max()) // _LEAST_SLICE, _MOST_SLICES // busiest)
+    if waves < 2:
+        return hop_by_hop, 1
+    return min((hop_by_hop, 1), ((waves + fill) * (steady / waves + overhead) + sum(latencies), waves))

@@ -1,0 +1,130 @@
+"""Makes the schedule of a whole transfer: flows, then routes, then phases, then messages and rounds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from affinec.errors import LimitError
+from affinec.geometry.columns import Ints, ints, sum_by
+from affinec.ir.budget import StagingBudget, TransferEndpoints
+from affinec.ir.layout import MAX_BYTES
+from affinec.ir.plan import Plan
+from affinec.ir.schedule import ADDEND, Legs, Schedule, place
+from affinec.ir.topology import Topology
+from affinec.schedule.flows import Demand, find_flows
+from affinec.schedule.links import MAX_ROUNDS, Rounds, assign_rounds, traffic_of, whole_messages
+from affinec.schedule.pacing import best_waves, in_turns, in_waves, lag_of
+from affinec.schedule.routes import direct_legs, relayed_legs, sum_legs
+
+MAX_LEGS = 100_000_000
+
+
+def endpoints_of(plan: Plan) -> TransferEndpoints:
+    """Where the layouts themselves put their ranks."""
+    return TransferEndpoints(dict(enumerate(plan.source.processes)), dict(enumerate(plan.target.processes)))
+
+
+def build_schedule(
+    plans: Sequence[tuple[Plan, TransferEndpoints]], budget: StagingBudget, topology: Topology, element_size: int | None
+) -> Schedule:
+    jobs, processes = place(plans)
+    size = max(processes, default=-1) + 1
+    demand = find_flows(jobs, element_size)
+    _check_size(demand)
+    unit = _widest_element(demand, budget)
+    summed = ints([party.addends for party in demand.parties])[demand.holders] > 1
+
+    copies, waves = _route_copies(demand, np.flatnonzero(~summed), topology, size)
+    legs = Legs.concatenate([copies, sum_legs(demand, np.flatnonzero(summed), topology, size)])
+    paced = _pace(legs, _widths(demand, legs), waves, budget, unit)
+    if paced is None:
+        legs = Legs.concatenate([copies, sum_legs(demand, np.flatnonzero(summed), topology, size, one_reducer=True)])
+        legs = in_turns(legs, _widths(demand, legs), budget)
+        if (legs.phase + legs.slices).max() > MAX_ROUNDS:
+            raise LimitError(f"the sums would take over {MAX_ROUNDS:,} rounds", help="give a larger staging budget")
+        paced = legs, whole_messages(traffic_of(legs, _widths(demand, legs))), 1
+    legs, rounds, lag = paced
+    return Schedule(
+        jobs=jobs,
+        flow_of=demand.flow_of,
+        storages=demand.storages,
+        widths=demand.widths,
+        flows=demand.flows,
+        legs=legs,
+        links=rounds.links,
+        processes=processes,
+        local_copy_bytes=_local_copy_bytes(demand, legs, size),
+        budget=budget,
+        rounds_per_phase=rounds.per_phase,
+        lag=lag,
+        depth=rounds.depth,
+    )
+
+
+def _widths(demand: Demand, legs: Legs) -> Ints:
+    return demand.widths[legs.wire(demand.flows)]
+
+
+def _check_size(demand: Demand) -> None:
+    addends = np.array([party.addends for party in demand.parties], np.float64)[demand.holders]
+    routes = addends * np.array([len(party.processes) for party in demand.parties])[demand.receivers]
+    if routes.sum() > MAX_LEGS:
+        raise LimitError(
+            f"the transfer has {routes.sum():,.0f} routes between processes, past the limit of {MAX_LEGS:,}"
+        )
+    widths = np.maximum(demand.widths[demand.flows.first], demand.widths[demand.flows.stored])
+    nbytes = float((routes * demand.flows.elements * widths).sum())
+    if nbytes > MAX_BYTES:
+        raise LimitError(f"the transfer moves {nbytes:.3g} bytes, past the limit of 2**62")
+
+
+def _widest_element(demand: Demand, budget: StagingBudget) -> int:
+    unit = math.lcm(*np.unique(demand.widths[np.concatenate([demand.flows.first, demand.flows.later])]).tolist())
+    if min(budget.bytes_per_peer, budget.total_bytes) < unit:
+        raise LimitError(
+            f"a staging budget must hold one element of {unit} bytes, "
+            f"but it allows {budget.bytes_per_peer} for a peer and {budget.total_bytes} in all"
+        )
+    return unit
+
+
+def _route_copies(demand: Demand, flows: Ints, topology: Topology, size: int) -> tuple[Legs, int]:
+    """The cheaper of sending directly and relaying, and its number of waves."""
+    direct = direct_legs(demand, flows, topology, size)
+    relayed = relayed_legs(demand, flows, topology, size) if size > topology.processes_per_node else None
+    if relayed is not None:
+        seconds, waves = best_waves(relayed, _widths(demand, relayed), topology, size)
+        if seconds < best_waves(direct, _widths(demand, direct), topology, size)[0]:
+            return relayed, waves
+    return direct, 1
+
+
+def _pace(legs: Legs, widths: Ints, waves: int, budget: StagingBudget, unit: int) -> tuple[Legs, Rounds, int] | None:
+    """The legs in phases, their rounds and their lag. None if the budget cannot hold a slice of every leg at once.
+
+    A sum is taken straight from the staging of its addends, so they must all arrive in one round.
+    """
+    sums = (legs.kind >= ADDEND).any()
+    while True:
+        paced = in_waves(legs, waves)
+        rounds = assign_rounds(traffic_of(paced, widths), budget, unit)
+        if not sums or rounds.per_phase == 1:
+            return paced, rounds, lag_of(waves)
+        if paced.step.max() == 1:
+            return None
+        waves = waves * rounds.per_phase if waves == 1 else waves + math.ceil(waves / 4)
+
+
+def _local_copy_bytes(demand: Demand, legs: Legs, size: int) -> Ints:
+    """What each process reads from its own source, and copies from one of its targets to another."""
+    own = legs[legs.sender == legs.receiver]
+    storage = np.where(own.kind >= ADDEND, demand.flows.first[own.flow], demand.flows.stored[own.flow])
+    totals = sum_by(own.sender, (own.stop - own.start) * demand.widths[storage], size)
+    by_party = sum_by(demand.receivers, demand.flows.elements * demand.widths[demand.flows.stored], len(demand.parties))
+    for party, nbytes in zip(demand.parties, by_party.tolist(), strict=True):
+        for process, times in party.repeats:
+            totals[process] += times * nbytes
+    return totals
