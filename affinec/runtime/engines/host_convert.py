@@ -10,6 +10,11 @@ from affinec.runtime.engines.host_jit import F32, F64, I64, Cpu, Value
 from affinec.runtime.engines.host_rows import Kernel, Kind
 from affinec.runtime.engines.table import CHECKSUM_MIX, CHECKSUM_STEP, ZERO
 
+_WIDEST = 32
+"""Lanes in the main loop: several registers, so that the additions of a sum overlap."""
+
+_BYTES_AHEAD = 1024
+
 
 class _Converter:
     """Writes the loops of one kernel. No element is done twice, since a row may read what it writes."""
@@ -49,7 +54,7 @@ class _Converter:
                 record = self._term(term)
                 start = (code.reads + term * WORD).load() + inner * record.axis(0).read + outer * record.axis(1).read
                 (self.starts + term * WORD).store(start)
-        done = code.i64(0)
+        done = self._stream(write, read, count) if self.kernel.stream else code.i64(0)
         for lanes in self._widths():
             if self.kernel.checksum:
                 done = self._hash(write, read, done, count, lanes)
@@ -59,14 +64,27 @@ class _Converter:
                 loop.advance(loop.index + lanes)
             done = loop.index
 
+    def _stream(self, write: Value, read: Value, count: Value) -> Value:
+        """Stores up to the first cache line, and streams whole vectors from there. Returns how far it got."""
+        head = ((write * -1 & rows.LINE - 1) // self.write.size).at_most(count)
+        for index in self.code.range(0, head):
+            self._store(write, index, self._bits(read, index, 1))
+        with self.code.loop(head, count - (_WIDEST - 1)) as loop:
+            align = min(_WIDEST * self.write.size, rows.LINE)
+            (write + loop.index * self.write.size).stream(self._bits(read, loop.index, _WIDEST), align)
+            loop.advance(loop.index + _WIDEST)
+        return loop.index
+
     def _widths(self) -> tuple[int, ...]:
-        if not self.dense or self.kernel.checksum or self.wide == DType.f64:
+        if not self.dense or self.kernel.checksum or self.kernel.stream or self.wide == DType.f64:
             return 8, 1
-        return 32, 8, 1
+        return _WIDEST, 8, 1
 
     def _load(self, start: Value, stride: Value, index: Value, lanes: int) -> Value:
         element = bits_type(self.read)
         if self.dense:
+            for offset in range(0, lanes * self.read.size if lanes == _WIDEST else 0, rows.LINE):
+                (start + index * self.read.size + (offset + _BYTES_AHEAD)).prefetch()
             return (start + index * self.read.size).load(element, lanes)
         first = start + index * stride
         return self.code.pack([(first + stride * lane).load(element) for lane in range(lanes)])

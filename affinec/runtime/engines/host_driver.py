@@ -14,6 +14,9 @@ from affinec.runtime.engines.host_jit import Code, Cpu, Value
 
 WORD = 8
 
+_RECORDS_AHEAD, _LINES_AHEAD = 8, 4
+"""The driver prefetches the first lines that a coming record reads, which no hardware could guess."""
+
 
 class Axis(NamedTuple):
     extent: Value
@@ -95,6 +98,9 @@ def driver(cpu: Cpu) -> Code:
     first, end, record_bytes, start = code.arguments
     for address in code.range(first, end, record_bytes):
         record = Record(address)
+        coming = Record((address + record_bytes * _RECORDS_AHEAD).at_most(end - record_bytes))[rows.READ_AT]
+        for line in range(_LINES_AHEAD):
+            (coming + line * rows.LINE).prefetch()
         rest = record[rows.REST]
         with code.when(rest.equals(0)):
             reads = address + rows.READ_AT * WORD

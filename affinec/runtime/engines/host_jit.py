@@ -62,7 +62,7 @@ def _comparison(sign: str) -> Callable[[Value, Value | float], Value]:
 
 
 class Value:
-    """A scalar or a vector. Integers compare as signed and shift as unsigned."""
+    """A scalar or a vector. Integers compare as signed and shift and divide as unsigned."""
 
     def __init__(self, code: Code, raw: Any) -> None:
         self.code, self.raw = code, raw
@@ -71,7 +71,7 @@ class Value:
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __lshift__, __rshift__, __floordiv__ = _operator("shl"), _operator("lshr"), _operator("udiv")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     equals = _comparison("==")
 
@@ -89,6 +89,9 @@ class Value:
 
     def at_most(self, limit: Value | int) -> Value:
         return self.where(self > limit, limit)
+
+    def at_least(self, limit: Value | int) -> Value:
+        return self.where(self < limit, limit)
 
     def is_nan(self) -> Value:
         return Value(self.code, self.code.builder.fcmp_unordered("uno", self.raw, self.raw))

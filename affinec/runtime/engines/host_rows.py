@@ -27,19 +27,17 @@ LINE = 64
 TILE = 16
 """Bytes along each side of a tile that is transposed in registers."""
 
-LONGEST_PACKED = 2048
-"""The longest run that is gathered on the stack before it is streamed out."""
-
 _BAND_OF_LINES, _BAND_OF_NEIGHBOURS = 32, 512
 _SHORT_AXIS = 8
-_SHORTEST_STREAM = 1024
+_SHORTEST_STREAM = 512
+"""Streaming pays from this many contiguous bytes on, and for fewer if they are whole cache lines."""
 
 
 class Kind(IntEnum):
     SINGLE = 0  # one run of bits
     EXACT = 1  # runs of 2 ** size bytes
     PAIR = 2  # runs between 2 ** size bytes and twice that, as two moves that overlap
-    LONG = 3  # longer runs
+    LONG = 3  # longer runs, and all that are streamed
     TRANSPOSE = 4  # runs of 2 ** size bytes; axis 0 is contiguous where written, axis 1 where read
     DENSE = 5  # elements, in vectors along the run
     SPARSE = 6  # elements, with a run of one, gathered along axis 0
@@ -168,37 +166,40 @@ class Rows:
         depth = (self.axes[EXTENT] > 1).sum(axis=0)
         deepest = int(depth.max())
         kind, size = np.where(self.bits, int(Kind.SINGLE), int(Kind.DENSE)), np.zeros_like(width)
-        if deepest == 0 and self.bits.all():
-            table = np.zeros((len(width), FACTOR), dtype=np.int64)
-            spans = width
-        else:
-            axes = np.zeros((AXIS_WORDS, max(deepest, 2), len(width)), dtype=np.int64)
-            axes[EXTENT] = 1
-            axes[:, :deepest] = self.axes[:, :deepest]
-            band = axes[EXTENT, 0]
-            if deepest:
-                strided = self.bits & (depth > 0)
-                size = np.where(strided, np.frexp(np.minimum(width, LINE))[1] - 1, 0)
-                moves = np.where(width == 1 << size, int(Kind.EXACT), int(Kind.PAIR))
-                kind = np.where(strided, np.where(width > 2 * LINE, int(Kind.LONG), moves), kind)
-                kind[~self.bits & (self.run == 1) & (depth > 0)] = Kind.SPARSE
-            if deepest > 1:
-                transposed, band = self._pair_axes(axes, width)
-                kind[transposed] = Kind.TRANSPOSE
-            table = np.empty((len(width), AXES + axes[:, :, 0].size), dtype=np.int64)
-            table[:, REST] = np.where(self.terms == 0, -1, (depth > 2) | (self.terms > 1))
-            table[:, FACTOR] = np.asarray(self.factor, dtype=np.float64).view(np.int64)
-            table[:, TERMS], table[:, DEPTH], table[:, BAND], table[:, TOTAL] = self.terms, depth, band, 0
-            table[:, AXES:] = axes.T.reshape(len(width), -1)
-            packed = (axes[WRITE_STRIDE, 0] == width) & self.bits
-            spans = np.where(packed, width * band, width)
-        table[:, WRITE_AT], table[:, READ_AT] = self.write_at, self.read_at
-        table[:, RUN] = np.where(self.bits, width, self.run)
-        streamed = False if stream is None else stream & (spans >= _SHORTEST_STREAM) & False
+        axes = np.zeros((AXIS_WORDS, max(deepest, 2), len(width)), dtype=np.int64)
+        axes[EXTENT] = 1
+        axes[:, :deepest] = self.axes[:, :deepest]
+        band = axes[EXTENT, 0]
+        if deepest:
+            strided = self.bits & (depth > 0)
+            size = np.where(strided, np.frexp(np.minimum(width, LINE))[1] - 1, 0)
+            moves = np.where(width == 1 << size, int(Kind.EXACT), int(Kind.PAIR))
+            kind = np.where(strided, np.where(width > 2 * LINE, int(Kind.LONG), moves), kind)
+            kind[~self.bits & (self.run == 1) & (depth > 0)] = Kind.SPARSE
+        if deepest > 1:
+            transposed, band = self._pair_axes(axes, width)
+            kind[transposed] = Kind.TRANSPOSE
+        if stream is not None:
+            stream = stream & self._gains_by_streaming(axes, width, kind)
+            lines = stream & ((kind == Kind.EXACT) | (kind == Kind.PAIR))
+            kind[lines], size[lines] = Kind.LONG, LINE.bit_length() - 1
         read = np.where(self.bits, np.minimum(self.read, 0), self.read) - ZERO
-        fields = (kind, size, read, self.write * ~self.bits, self.arithmetic, streamed, self.checksum)
-        table[:, KERNEL] = np.ravel_multi_index(fields, _KERNEL_RANGES)
-        return table
+        fields = (kind, size, read, self.write * ~self.bits, self.arithmetic, 0 if stream is None else stream)
+        kernel = np.ravel_multi_index((*fields, self.checksum), _KERNEL_RANGES)
+        rest = np.where(self.terms == 0, -1, (depth > 2) | (self.terms > 1))
+        words = [kernel, self.write_at, self.read_at, np.where(self.bits, width, self.run), rest]
+        if deepest or not self.bits.all():
+            factor = np.asarray(self.factor, dtype=np.float64).view(np.int64)
+            words += [factor, self.terms, depth, band, np.zeros_like(band)]
+            words += [word for axis in axes.swapaxes(0, 1) for word in axis]
+        return np.array(words, dtype=np.int64).T.copy()
+
+    def _gains_by_streaming(self, axes: Ints, width: Ints, kind: Ints) -> Bools:
+        low_bits = np.bitwise_or.reduce(axes[WRITE_STRIDE] * (axes[EXTENT] > 1), axis=0) | self.write_at | width
+        long = np.where(kind == Kind.TRANSPOSE, width * axes[EXTENT, 0], width) >= _SHORTEST_STREAM
+        in_place = ~self._in_whole_sum(self.read_at != self.write_at) & (self.read != ZERO)
+        converts_well = long & (low_bits % SIZES[self.write] == 0) & ~in_place
+        return np.where(self.bits, long | (low_bits % LINE == 0), converts_well)
 
     def _pair_axes(self, axes: Ints, width: Ints) -> tuple[Bools, Ints]:
         """Picks the two axes for the kernel, where runs are short. Returns the transposes, and each row's band.
