@@ -1,0 +1,27 @@
+"""`affinec check`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import affinec
+from affinec.cli.options import Defines, params_of
+from affinec.errors import printable
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def command(
+    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="A .shard file.")],
+    defines: Defines = None,
+) -> None:
+    """Check that every buffer is filled exactly once, and that the source covers the target."""
+    loaded = affinec.load(spec, params_of(defines))
+    affinec.plan_transfers(source=loaded.source, target=loaded.target)
+    ends = " -> ".join(f"{layout.name} ({_counted(layout.size, 'rank')})" for layout in (loaded.source, loaded.target))
+    print(printable(f"ok: {ends}, {_counted(len(loaded.source.tensors), 'tensor')}"))

@@ -1,0 +1,65 @@
+"""Spec text to layouts."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from affinec.errors import InvalidMapError, SpecError, labelled
+from affinec.frontend.layouts import Layouts
+from affinec.frontend.parser import parse_source
+from affinec.frontend.syntax import Source
+from affinec.frontend.values import TypeValue
+from affinec.ir.layout import Layout, Spec
+from affinec.textfile import normalize, read_text
+
+Params = Mapping[str, object] | None
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Evaluation makes millions of small objects that stay alive, and scanning them would double its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _evaluate(source: Source, params: Params) -> Layouts:
+    with _no_collection():
+        evaluator = Layouts(params)
+        evaluator.run_file(parse_source(source))
+    return evaluator
+
+
+def load(path: str | os.PathLike[str], params: Params = None) -> Spec:
+    """Reads a `.shard` file. `params` overrides its params with integers or dtypes, or with their text."""
+    return parse(read_text(path, SpecError), params, os.fspath(path))
+
+
+def parse(text: str, params: Params = None, file: str = "<spec>") -> Spec:
+    """Reads a spec from text. Errors name `file`, and imports are relative to its folder."""
+    source = Source(file, normalize(text))
+    evaluator = _evaluate(source, params)
+    first, second = evaluator.ends(source)
+    for buffer in second.buffers:
+        for part in buffer.parts:
+            if part.partial:
+                raise InvalidMapError(
+                    f"buffer `{buffer.name}` of the target `{second.name}` is partial",
+                    labelled(buffer.span),
+                    help="only a source can hold addends; a transfer delivers their sum",
+                )
+    values = {name: value.dtype if isinstance(value, TypeValue) else value for name, value in evaluator.params.items()}
+    return Spec(evaluator.finish(first, drops=False), evaluator.finish(second, drops=True), values)
+
+
+def load_layout(text: str, params: Params = None, file: str = "<layout>") -> Layout:
+    """Reads text that has exactly one layout and no `reshard`. The layout carries the text's drops."""
+    evaluator = _evaluate(Source(file, normalize(text)), params)
+    return evaluator.finish(evaluator.only_layout(file), drops=True)

@@ -1,0 +1,76 @@
+"""The stated limits of the language, and the meter that bounds the work of evaluating a spec."""
+
+from __future__ import annotations
+
+from affinec.errors import LimitError
+
+MAX_TOKENS = 10_000_000
+MAX_DEPTH = 200
+MAX_IMPORT_DEPTH = 32
+MAX_INTEGER_BITS = 256
+MAX_LIST = 1 << 22
+MAX_NAME = 4096
+MAX_AXES = 32
+MAX_TENSORS = 1 << 20
+MAX_BUFFERS = 1 << 22
+MAX_PIECES = 1 << 21
+MAX_STEPS = 150_000_000
+
+_CHECK_EVERY = 2_000_000
+_HOPELESS = 10 * MAX_STEPS
+
+
+def check_list(length: int) -> None:
+    if length > MAX_LIST:
+        raise LimitError(f"a list of {length:,} items is over the limit of {MAX_LIST:,}")
+
+
+def check_pieces(count: int) -> None:
+    if count > MAX_PIECES:
+        raise LimitError(
+            f"this view needs more than {MAX_PIECES:,} pieces, which is the limit",
+            help="a slice with a step is one piece, however many rows it takes",
+        )
+
+
+class Loop:
+    """How far a running loop has come."""
+
+    __slots__ = ("done", "length", "steps_before")
+
+    def __init__(self, length: int, steps_before: int) -> None:
+        self.done = 0
+        self.length = length
+        self.steps_before = steps_before
+
+
+class Meter:
+    """Counts steps. One step is about the work of evaluating one name or operator."""
+
+    def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self.steps = 0
+        self.loops: list[Loop] = []
+        self._next_check = _CHECK_EVERY
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > self._next_check:
+            self._next_check = min(self.steps + _CHECK_EVERY, MAX_STEPS)
+            if self.steps > MAX_STEPS or self._forecast() > _HOPELESS:
+                raise LimitError(
+                    f"evaluating this spec takes more than {MAX_STEPS:,} steps, which is the limit",
+                    help="look for a loop that is longer than you meant",
+                )
+
+    def _forecast(self) -> float:
+        """The steps that the running loops will take at their pace so far, once there is a pace to go by."""
+        spent = self.steps - self.loops[0].steps_before if self.loops else 0
+        if spent < _CHECK_EVERY or sum(loop.done for loop in self.loops) < 2:
+            return 0
+        done, whole = 0, 1
+        for loop in self.loops:
+            done, whole = done * loop.length + loop.done, whole * loop.length
+        return spent * whole // (done + 1)
