@@ -1,0 +1,60 @@
+"""`affinec spec`: print the spec that takes a model from one preset to another."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from affinec.errors import AffinecError
+
+_IMPORT = re.compile(r'import "affinec:(\w+)"')
+_WEIGHTS = ("*.safetensors", "*.safetensors.index.json", "affinec.json", ".metadata")
+
+
+def command(
+    model: Annotated[Path, typer.Argument(metavar="CONFIG_OR_MODEL_DIR", help="A config.json, or a model's folder.")],
+    source: Annotated[str, typer.Option("--from", metavar="PRESET", help="Such as fsdp:dp=8.")],
+    target: Annotated[str, typer.Option("--to", metavar="PRESET", help="Such as vllm:tp=4,pp=2.")],
+    dtype: Annotated[str | None, typer.Option(help="Store the target's floating tensors in this dtype.")] = None,
+    unpack: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write spec.shard and the files it imports to a new folder.")
+    ] = None,
+) -> None:
+    """Print the spec that takes a model from one preset to another."""
+    from affinec.checkpoint.describe import CONFIG, read_config, tensors_in
+    from affinec.checkpoint.folder import open_checkpoint
+    from affinec.frontend.api import parse
+    from affinec.interop.presets import Preset, spec_text
+
+    presets = Preset.parse(source), Preset.parse(target)
+    tensors = None
+    if model.is_dir() and any(next(model.glob(pattern), None) for pattern in _WEIGHTS):
+        checkpoint = open_checkpoint(model)
+        if checkpoint.manifest or checkpoint.ranks == [0]:
+            tensors = tensors_in(checkpoint)
+    config = read_config(model) if tensors is None or (model / CONFIG).exists() else {}
+    text = spec_text(config, *presets, tensors, dtype)
+    parse(text)  # a size that cannot work is better refused than printed
+    if unpack is None:
+        print(text, end="")
+    else:
+        _unpack(text, unpack)
+
+
+def _unpack(text: str, folder: Path) -> None:
+    from affinec.interop.presets import shipped
+
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise AffinecError(f"{folder} exists already", help="name a new or empty folder")
+    files, unread = {"spec": text}, [text]
+    while unread:
+        for name in set(_IMPORT.findall(unread.pop())) - files.keys():
+            files[name] = shipped()[name]
+            unread.append(files[name])
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / f"{name}.shard").write_text(_IMPORT.sub(r'import "\1.shard"', content), encoding="utf-8")
+    print(folder / "spec.shard")
