@@ -1,0 +1,42 @@
+"""What the checkpoint commands show on standard error while they work."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from affinec.checkpoint.folder import Checkpoint
+from affinec.checkpoint.inputs import some
+from affinec.checkpoint.workers import least_memory
+from affinec.errors import printable
+
+
+def note(text: str) -> None:
+    print(printable(f"note: {text}"), file=sys.stderr)
+
+
+def note_limits(checkpoint: Checkpoint, memory: int) -> None:
+    """Says what is not read, and when the bound on memory cannot be kept."""
+    if checkpoint.not_tensors:
+        note(f"left out, because they are not tensors: {some(checkpoint.not_tensors)}")
+    if checkpoint.outside_prefix:
+        note(f"left out, because they do not start with `{checkpoint.prefix}`: {some(list(checkpoint.outside_prefix))}")
+    if memory < least_memory():
+        note(f"using the smallest windows; Python and its libraries may still take up to {least_memory() >> 20} MiB")
+
+
+@contextmanager
+def progress_bar(label: str, total: int, wanted: bool = True) -> Iterator[Callable[[int], None]]:
+    """Gives a function to tell the bytes done. Only a terminal shows the bar."""
+    if not wanted or not sys.stderr.isatty():
+        yield lambda done: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.DownloadColumn(binary_units=True), progress.TransferSpeedColumn()
+    console = Console(stderr=True)
+    with progress.Progress(label, *columns, progress.TimeRemainingColumn(), console=console, transient=True) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda done: bar.update(task, completed=done)

@@ -1,0 +1,176 @@
+"""Input files, laid end to end in one space of byte addresses.
+
+Files are read with system calls and never mapped, so one that shrinks gives an error and not a signal, and the page
+cache does not count towards the process's memory.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from affinec.errors import FormatError, Label, Span
+from affinec.geometry.columns import Ints, changes
+from affinec.ir.dtypes import DType
+from affinec.ir.layout import Shape
+from affinec.textfile import read_text
+
+Memory = NDArray[np.uint8]
+
+GAP = 1 << 20
+"""The addresses left unused between files, so that no read spans two."""
+
+
+class Stored(NamedTuple):
+    """A buffer of a checkpoint. Its elements follow one another from `address`."""
+
+    dtype: DType
+    shape: Shape
+    address: int
+    path: Path
+
+
+class Reads(NamedTuple):
+    """Ranges of addresses, and the place in memory that each goes to."""
+
+    start: Ints
+    length: Ints
+    place: Ints
+
+
+Loader = Callable[[Reads, Memory], None]
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class InputFile(NamedTuple):
+    path: Path
+    base: int
+    size: int
+    stamp: tuple[int, int, int]
+
+    def changed(self) -> FormatError:
+        return FormatError(f"{self.path} changed while it was being read", help="wait until it is written, and retry")
+
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        """A descriptor, held briefly because a checkpoint can have more files than a process may keep open."""
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                yield descriptor
+                if _stamp(os.fstat(descriptor)) != self.stamp:
+                    raise self.changed()
+            finally:
+                os.close(descriptor)
+        except OSError as fault:
+            raise FormatError(f"cannot read {self.path}: {fault.strerror}") from None
+
+    def fill(self, descriptor: int, offset: int, view: memoryview) -> None:
+        while view:
+            count = os.preadv(descriptor, [view], offset)
+            if not count:
+                raise self.changed()
+            offset, view = offset + count, view[count:]
+
+    def read(self, offset: int, length: int) -> bytearray:
+        data = bytearray(length)
+        with self.opened() as descriptor:
+            self.fill(descriptor, offset, memoryview(data))
+        return data
+
+
+class InputFiles:
+    def __init__(self) -> None:
+        self.by_path: dict[Path, InputFile] = {}
+        self._files: list[InputFile] = []
+        self._bases = [0]
+
+    def add(self, path: Path) -> InputFile:
+        if path not in self.by_path:
+            try:
+                status = path.stat()
+            except FileNotFoundError:
+                state = "is a link to a file that is missing" if path.is_symlink() else "is missing"
+                raise FormatError(f"{path} {state}") from None
+            except OSError as fault:
+                raise FormatError(f"cannot read {path}: {fault.strerror}") from None
+            if not stat.S_ISREG(status.st_mode):
+                raise FormatError(f"{path} is not a regular file")
+            self.by_path[path] = InputFile(path, self._bases[-1], status.st_size, _stamp(status))
+            self._files.append(self.by_path[path])
+            self._bases.append(self._bases[-1] + status.st_size + GAP)
+        return self.by_path[path]
+
+    def load(self, reads: Reads, memory: Memory) -> None:
+        order = np.argsort(reads.start, kind="stable")
+        start, length, place = (column[order] for column in reads)
+        numbers = np.searchsorted(self._bases, start, side="right") - 1
+        ranges = np.stack([start, place, place + length], axis=1).tolist()
+        firsts = np.flatnonzero(changes(numbers)).tolist()
+        view = memory.data
+        for first, stop in zip(firsts, [*firsts[1:], len(ranges)], strict=False):
+            file = self._files[numbers[first]]
+            with file.opened() as descriptor:
+                for address, low, high in ranges[first:stop]:
+                    file.fill(descriptor, address - file.base, view[low:high])
+
+    def check_unchanged(self) -> None:
+        for file in self._files:
+            file.read(0, 0)
+
+
+def inside(folder: Path, name: object, listing: Path) -> Path:
+    """The file that an index or a manifest names. The name stays in `folder`, though a link there may lead out."""
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise FormatError(f"{listing} has {name!r} where a file's name should be")
+    parsed = PureWindowsPath(name)  # which knows both separators
+    if parsed.anchor or ".." in parsed.parts:
+        raise FormatError(f"{listing} names the file `{name}`, which is outside its folder")
+    return folder / name
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` under which a repeated key cannot hide a different value."""
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if result.setdefault(key, value) is not value and result[key] != value:
+            raise ValueError(f"`{key}` is given twice")
+    return result
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file."""
+    text = read_text(path, FormatError)
+    try:
+        value = json.loads(text, object_pairs_hook=unique_keys)
+    except json.JSONDecodeError as fault:
+        span = Span(str(path), fault.lineno, fault.colno, text=text.split("\n")[fault.lineno - 1])
+        raise FormatError(f"{path} is not valid JSON: {fault.msg}", [Label(span)]) from None
+    except (ValueError, RecursionError) as fault:
+        raise FormatError(f"{path} is not valid JSON: {fault}") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"{path} should hold a JSON object")
+    return value
+
+
+def counts(values: object) -> Shape:
+    """A list from a file as integers that are not negative and fit 62 bits. Anything else is a `ValueError`."""
+    if not isinstance(values, list | tuple) or not all(type(n) is int and 0 <= n < 1 << 62 for n in values):
+        raise ValueError(f"{values!r:.80} is not a list of counts")
+    return tuple(values)
+
+
+def some(names: list[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(f"`{name}`" for name in names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

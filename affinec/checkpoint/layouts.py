@@ -1,0 +1,71 @@
+"""Chooses the layouts of a conversion from a spec, presets, a manifest, or the files alone."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from affinec.checkpoint.describe import as_stored, read_config, tensors_in
+from affinec.checkpoint.folder import Checkpoint
+from affinec.checkpoint.names import CONFIG
+from affinec.errors import FormatError
+from affinec.geometry.blocks import Blocks
+from affinec.geometry.columns import ints
+from affinec.interop.presets import Preset, preset_layout, tensor_dtypes, tensors_of
+from affinec.ir.dtypes import FLOAT_BITS, as_dtype
+from affinec.ir.layout import Buffer, Layout, Part, Pieces, Spread, Tensor
+
+
+def _config(checkpoint: Checkpoint, given: Path | None, preset: Preset) -> dict[str, Any]:
+    """Only a preset that cuts by heads needs one."""
+    if given is not None or os.path.lexists(checkpoint.folder / CONFIG):
+        return read_config(given or checkpoint.folder)
+    if "head_dim" in preset.known_options and "head_dim" not in preset.options:
+        raise FormatError(f"{checkpoint.folder} has no {CONFIG}, which `{preset}` needs", help="give it with --config")
+    return {}
+
+
+def source_layout(checkpoint: Checkpoint, preset: Preset | None, config: Path | None) -> Layout:
+    """The layout of a checkpoint: the one that `preset` says, else the recorded one, else whole tensors."""
+    manifest = checkpoint.manifest
+    if preset is None and manifest:
+        return as_stored(manifest.layout)
+    whole = ("hf", "fsdp") if checkpoint.joins_shards else ("hf",)
+    if preset is None or (not manifest and preset.name in whole):
+        return _whole(checkpoint)
+    model = _config(checkpoint, config, preset)
+    if manifest and manifest.preset:
+        tensors = tensors_in(checkpoint)
+    else:
+        dtypes = {name: dtype for rank in checkpoint.ranks for name, (dtype, _) in checkpoint.forms(rank).items()}
+        tensors = tensor_dtypes(model, preset, dtypes)
+    return as_stored(preset_layout(model, preset, tensors))
+
+
+def target_layout(checkpoint: Checkpoint, source: Layout, preset: Preset, config: Path | None) -> Layout:
+    return preset_layout(_config(checkpoint, config, preset), preset, tensors_of(source))
+
+
+def _whole(checkpoint: Checkpoint) -> Layout:
+    tensors = {name: Tensor(name, *form) for name, form in tensors_in(checkpoint).items()}
+    spread = Spread(ints([0]), ints([0]))
+
+    @cache
+    def pieces(numel: int) -> Pieces:
+        return Pieces(ints([0]), Blocks(ints([[numel]]), ints([[0, 0]]), ints([[[1], [1]]])))
+
+    buffers = tuple(
+        Buffer(name, t.dtype, spread, (t.shape,), (Part(name, pieces(t.numel)),) if t.numel else ())
+        for name, t in tensors.items()
+    )
+    return Layout("input", (("rank", 1),), (0,), tensors, buffers)
+
+
+def cast_layout(layout: Layout, name: str) -> Layout:
+    """The layout with every floating buffer in the dtype of this name."""
+    dtype = as_dtype(name)
+    buffers = (buffer._replace(dtype=dtype) if buffer.dtype in FLOAT_BITS else buffer for buffer in layout.buffers)
+    return replace(layout, buffers=tuple(buffers))

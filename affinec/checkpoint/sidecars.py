@@ -1,0 +1,58 @@
+"""The small files that travel with the weights: the config, the tokenizer and their kin."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import Counter
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from affinec.checkpoint.describe import read_config
+from affinec.checkpoint.names import CHAT_TEMPLATES, CONFIG
+from affinec.ir.dtypes import FLOAT_BITS, DType
+from affinec.ir.layout import Layout
+
+_PATTERNS = (
+    *("*config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt"),
+    *("*.model", "*.tiktoken", "tekken.json", "chat_template.*", "*.py", "LICENSE*", "NOTICE*"),
+)
+
+
+def find_sidecars(folder: Path, config: Path | None) -> dict[str, Path]:
+    """The files to copy, by their names in the output. A `config` that was given, a file or a folder, wins."""
+    found = {}
+    for place in [folder, config] if config is not None and config.is_dir() else [folder]:
+        for name in sorted(os.listdir(place)):
+            wanted = any(fnmatchcase(name, pattern) for pattern in _PATTERNS) and not name.endswith(".safetensors")
+            if wanted and not name.startswith(".") and not (place / name).is_dir():
+                found[name] = place / name
+        found |= {f"{CHAT_TEMPLATES}/{path.name}": path for path in sorted(place.glob(f"{CHAT_TEMPLATES}/*.jinja"))}
+    if config is not None and not config.is_dir():
+        found[CONFIG] = config
+    return found
+
+
+def main_dtype(layout: Layout) -> DType | None:
+    """The floating dtype that most elements are stored in."""
+    elements: Counter[DType] = Counter()
+    for buffer in layout.buffers:
+        if buffer.dtype in FLOAT_BITS:
+            elements[buffer.dtype] += sum(map(math.prod, buffer.shapes))
+    return max(elements, key=elements.__getitem__, default=None)
+
+
+def config_bytes(path: Path, dtype: DType | None) -> bytes:
+    """The config as `from_pretrained` needs it: in UTF-8, and naming `dtype` if the weights were cast to one."""
+    original, config = path.read_bytes(), read_config(path)
+    if dtype is not None and dtype.size > 1:  # transformers builds no model in an 8-bit type
+        config |= dict.fromkeys(
+            [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"], dtype.torch_name
+        )
+    try:
+        if json.loads(original.decode()) == config:
+            return original
+    except ValueError:
+        pass
+    return json.dumps(config, indent=2).encode() + b"\n"

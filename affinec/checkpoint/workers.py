@@ -1,0 +1,81 @@
+"""Threads that run jobs, each within its share of the allowed memory."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+
+from affinec.checkpoint import system
+from affinec.checkpoint.folder import Checkpoint
+from affinec.checkpoint.gather import Gatherer
+from affinec.checkpoint.inputs import Memory
+
+Job = Callable[[Gatherer, Memory], int]
+"""Given a thread's gatherer and window, it does its work and returns the bytes that count as progress."""
+
+DEFAULT_MEMORY = 512 << 20
+
+_RESERVE = 96 << 20
+"""For what is still to come when the windows are sized: LLVM, the kernels, and a slab of moves."""
+
+_TABLES = 4 << 20
+_MIN_WINDOW, _MAX_WINDOW = 256 << 10, 8 << 20  # larger ones are no faster
+_WINDOWS_A_THREAD = 3  # the window itself, the gatherer's scratch area and the loader's
+_MAX_THREADS = 8
+_TICK_SECONDS = 0.1
+
+
+def least_memory() -> int:
+    """The smallest bound that this process can still keep."""
+    return system.resident_bytes() + _RESERVE + _TABLES + _WINDOWS_A_THREAD * _MIN_WINDOW
+
+
+def share_memory(memory: int) -> tuple[int, int]:
+    """How many threads, with windows of how many bytes, keep the whole process within `memory`."""
+    room = memory - system.resident_bytes() - _RESERVE
+    threads = max(1, min(system.usable_cores(), _MAX_THREADS, room // (4 * _TABLES)))
+    window = (room // threads - _TABLES) // _WINDOWS_A_THREAD
+    return threads, min(max(window - window % _MIN_WINDOW, _MIN_WINDOW), _MAX_WINDOW)
+
+
+class Workers:
+    """`tick` is called with the bytes done so far, on the calling thread. It may raise to stop the work."""
+
+    def __init__(self, checkpoint: Checkpoint, threads: int, window: int, tick: Callable[[int], None]) -> None:
+        self.window, self._tick, self._done = window, tick, 0
+        self._tools = [
+            (Gatherer(checkpoint.loader(window // 2), window * 3 // 2), np.empty(window, np.uint8))
+            for _ in range(threads)
+        ]
+
+    def run(self, jobs: Iterable[Job]) -> None:
+        """Returns or raises only when no job is running."""
+        queue, lock, stopped = iter(jobs), threading.Lock(), threading.Event()
+
+        def work(gatherer: Gatherer, memory: Memory) -> None:
+            done = 0
+            try:
+                while not stopped.is_set():
+                    with lock:
+                        self._done += done
+                        job = next(queue, None)
+                    if job is None:
+                        return
+                    done = job(gatherer, memory)
+            except BaseException:
+                stopped.set()
+                raise
+
+        with ThreadPoolExecutor(len(self._tools), "affinec-checkpoint") as pool:
+            try:
+                futures = [pool.submit(work, *tools) for tools in self._tools]
+                while wait(futures, _TICK_SECONDS).not_done:
+                    self._tick(self._done)
+            finally:
+                stopped.set()
+        for future in futures:
+            future.result()
+        self._tick(self._done)
