@@ -30,6 +30,7 @@ class Items:
     tensor: Ints
     storage: Ints
     flow: Ints
+    member: Ints  # in the tensor's template
     is_target: Bools
     leads: Bools
 
@@ -66,7 +67,7 @@ class Items:
 
 
 def items_of(schedule: Schedule, process: int) -> Items:
-    blocks, kinds = [Blocks.empty(2)], [np.zeros((4, 0), np.int64)]
+    blocks, kinds = [Blocks.empty(2)], [np.zeros((5, 0), np.int64)]
     instances = [np.zeros((4, 0), np.int64)]
     found = 0
     for job, flow_of in zip(schedule.jobs, schedule.flow_of, strict=True):
@@ -78,7 +79,7 @@ def items_of(schedule: Schedule, process: int) -> Items:
         use, region = template.use[members], template.region_of[members]
         storage = ints([schedule.storage_numbers[storage] for storage in template.storages])
         blocks.append(template.blocks(members))
-        kinds.append(np.stack([use >= template.sources, flow_of[region], region, storage[use]]))
+        kinds.append(np.stack([use >= template.sources, flow_of[region], region, storage[use], members]))
         table = np.empty((4, len(batch.tensors), len(members)), np.int64)
         table[0], table[1] = np.arange(found, found + len(members)), batch.tensors[:, None]
         table[2], table[3] = batch.buffers[:, use], batch.bases[:, use]
@@ -86,7 +87,7 @@ def items_of(schedule: Schedule, process: int) -> Items:
         found += len(members)
 
     shapes = Blocks.concatenate(blocks)
-    is_target, flow, region, storage = np.concatenate(kinds, axis=1)
+    is_target, flow, region, storage, number = np.concatenate(kinds, axis=1)
     table = np.concatenate(instances, axis=1)
     member = table[0]
     order = order_by(
@@ -96,4 +97,13 @@ def items_of(schedule: Schedule, process: int) -> Items:
     placed = shapes[member]
     placed.offset[:, 1] += base
     side = is_target[member].astype(bool)
-    return Items(placed, buffer, tensor, storage[member], flow[member], side, changes(side, tensor, region[member]))
+    return Items(
+        placed,
+        buffer,
+        tensor,
+        storage[member],
+        flow[member],
+        number[member],
+        side,
+        changes(side, tensor, region[member]),
+    )

@@ -1,0 +1,120 @@
+"""Decides what to do about buffers that share memory.
+
+Two buffers may share memory only where it stands for the same elements of the same tensor in both. Then one of them
+lies wholly in the other, as with tied weights, an all-gather in place or an all-reduce in place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from affinec.errors import TransferError
+from affinec.geometry.blocks import merge_axes, sort_axes
+from affinec.geometry.columns import Bools, ints
+from affinec.ir.layout import LOGICAL
+from affinec.ir.program import Program
+from affinec.runtime.buffers import STAGING, Memory, byte_range
+from affinec.schedule.items import Items
+
+_EFFORT = 100_000
+
+
+class Aliases(NamedTuple):
+    """By item."""
+
+    filled: Bools  # a target that is the same memory as a source, or an earlier target, that stores it alike
+    in_place: Bools  # a target that is the same memory as a source that stores it otherwise
+
+
+def _outline(tensor: torch.Tensor) -> np.ndarray:
+    """An array with the tensor's addresses, which is never read."""
+    size = tensor.element_size()
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{size}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * size for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _shares(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.device != b.device:
+        return False
+    try:
+        return (a.is_contiguous() and b.is_contiguous()) or np.shares_memory(_outline(a), _outline(b), _EFFORT)
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _sharing(memory: Memory) -> Iterator[tuple[int, int]]:
+    """The pairs of buffers that share a byte, the second being a target."""
+    open_ranges: list[tuple[int, int]] = []
+    for (start, stop), number in sorted((byte_range(tensor), number) for number, tensor in memory.tensors.items()):
+        open_ranges = [(end, other) for end, other in open_ranges if end > start]
+        for _, other in open_ranges:
+            if max(number, other) >= memory.first_target and _shares(memory.tensors[number], memory.tensors[other]):
+                yield min(number, other), max(number, other)
+        open_ranges.append((stop, number))
+
+
+def find_aliases(program: Program, items: Items, memory: Memory) -> Aliases:
+    """Raises `TransferError` for an overlap that could give a wrong result."""
+    aliases = Aliases(np.zeros(len(items.flow), dtype=bool), np.zeros(len(items.flow), dtype=bool))
+    pairs = list(_sharing(memory))
+    if not pairs:
+        return aliases
+
+    involved = np.flatnonzero(np.isin(items.buffer, ints(pairs)))
+    rows, blocks = memory.resolve(items.blocks[involved], np.stack([0 * involved + STAGING, items.buffer[involved]], 1))
+    item, blocks = involved[rows], merge_axes(sort_axes(blocks, LOGICAL))
+    keys = np.column_stack(
+        [items.tensor[item], blocks.shape, blocks.offset, blocks.strides[:, 0], blocks.strides[:, 1]]
+    )
+    places: dict[int, dict[tuple[int, ...], tuple[int, int]]] = {number: {} for pair in pairs for number in pair}
+    for key, index, size in zip(keys.tolist(), item.tolist(), blocks.sizes.tolist(), strict=True):
+        places[int(items.buffer[index])][tuple(key)] = index, size
+
+    padding = {
+        number: int(buffer.padding.of(variant).sizes.sum()) if buffer.padding else 0
+        for number, buffer, variant in memory.source.held + memory.target.held
+    }
+    read_again = {
+        tensor
+        for batch in program.plan.batches
+        if len(set(batch.template.storages[batch.template.sources :])) > 1
+        for tensor in batch.tensors.tolist()
+    }
+    for first, second in pairs:
+        a, b = memory.tensors[first], memory.tensors[second]
+        matched = 0
+        for key in places[first].keys() & places[second].keys() if a.dtype == b.dtype else ():
+            (mine, size), (theirs, _) = places[first][key], places[second][key]
+            if items.storage[mine] == items.storage[theirs]:
+                aliases.filled[max(mine, theirs)] = True
+            elif first < memory.first_target and key[0] not in read_again:
+                aliases.in_place[theirs] = True
+            else:
+                continue
+            matched += size
+        same_view = (a.data_ptr(), a.shape, a.stride(), padding[first]) == (
+            b.data_ptr(),
+            b.shape,
+            b.stride(),
+            padding[second],
+        )
+        if matched not in (a.numel(), b.numel()) and not (same_view and matched + padding[first] == math.prod(a.shape)):
+            side = "source" if first < memory.first_target else "target"
+            raise TransferError(
+                f"{side} buffer `{program.plan.buffers[first].name}` and target buffer "
+                f"`{program.plan.buffers[second].name}` share memory but do not keep the same elements in it",
+                help="give one of them memory of its own",
+            )
+    return aliases

@@ -1,0 +1,113 @@
+"""Binds one process's schedule to its buffers, once, so that a run only replays steps."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from affinec.errors import TransferError
+from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, sum_by
+from affinec.ir.dtypes import SIZES
+from affinec.ir.program import Program
+from affinec.ir.schedule import ADDEND
+from affinec.runtime.aliasing import find_aliases
+from affinec.runtime.buffers import Memory, Side
+from affinec.runtime.devices import HOST, Device
+from affinec.runtime.engines.table import WRITE, Copies
+from affinec.runtime.tables import Table, TableBuilder, in_steps, through_staging
+from affinec.schedule.process import RECEIVE, SEND, ProcessSchedule
+from affinec.schedule.turns import Turns
+
+_LOCAL_STEP = (1 << 20, 32 << 20)  # the least and the most bytes that the CPU copies between two looks at its peers
+_BOUNCE = 8 << 20
+
+
+class Steps:
+    """A table, bound to the engine of each side's device."""
+
+    def __init__(self, table: Table, count: int, devices: tuple[Device, Device], reread: bool = False) -> None:
+        self.count = count
+        self.busy: list[bool] = (np.bincount(table.step, minlength=count) > 0).tolist()
+        self._bound = []
+        side = table.on_target & (devices[0] is not devices[1])
+        for on_target in np.unique(side).tolist():
+            rows = np.flatnonzero(side == on_target)
+            rows = rows[np.argsort(table.step[rows], kind="stable")]
+            bounds = bounds_of(np.bincount(table.step[rows], minlength=count))
+            self._bound.append(devices[on_target].engine.bind(table.copies[rows], bounds, np.full(count, reread)))
+
+    @staticmethod
+    def of(table: Table, devices: tuple[Device, Device], reread: bool = False) -> Steps:
+        return Steps(table, int(table.step.max(initial=-1)) + 1, devices, reread)
+
+    def run(self, step: int) -> None:
+        for bound in self._bound:
+            bound.run(step)
+
+
+class Holdings:
+    """A process's buffers, checked against its schedule. Making it touches no buffer and talks to no peer."""
+
+    def __init__(self, program: Program, mine: ProcessSchedule, turns: Turns, source: Side, target: Side) -> None:
+        self.mine, self.turns = mine, turns
+        self.memory = Memory(program, source, target)
+        self.builder = TableBuilder(mine, turns, self.memory, find_aliases(program, mine.items, self.memory))
+        self.device_names = (source.device or target.device or HOST, target.device or source.device or HOST)
+        self.two_devices = len(set(self.device_names)) > 1
+        legs = mine.legs(RECEIVE)
+        if self.two_devices and ((legs.sender == legs.receiver) & (legs.kind >= ADDEND)).any():
+            raise TransferError(
+                f"a process that sums its own addend needs source and target on one device, "
+                f"not on {source.device} and {target.device}"
+            )
+
+        buffers, elements, direct = [], [], []
+        for mailbox, messages in zip(mine.mailboxes, turns.messages, strict=True):
+            item = mailbox.spans.item[messages.first]
+            buffers.append(mine.items.buffer[item])
+            elements.append(mailbox.local_address(item, mailbox.element_at(messages.first, messages.begin)))
+            direct.append(mailbox.direct(messages))
+        self._buffer, self._element = np.concatenate(buffers), np.concatenate(elements)
+        self.contiguous: Bools = np.concatenate(direct) & (self.memory.form[self._buffer] == 0)
+        on_host = np.array([name == HOST for name in self.device_names])
+        self.on_host: Bools = on_host[(self._buffer >= self.memory.first_target).astype(np.int64)]
+
+    def run_of(self, message: int) -> torch.Tensor:
+        """The bytes of a contiguous message, in its buffer."""
+        return self.memory.bytes_of(
+            *(int(column[message]) for column in (self._buffer, self._element, self.turns.nbytes))
+        )
+
+    @property
+    def bounce_bytes(self) -> int:
+        """The staging that local copies need on their way from one device to the other."""
+        if not self.two_devices or not self.mine.local_copy_bytes:
+            return 0
+        budget = self.mine.schedule.budget
+        room = min(_BOUNCE, budget.bytes_per_peer, budget.total_bytes)
+        return 1 << room.bit_length() - 1
+
+
+class Binding:
+    """Every step of a run."""
+
+    def __init__(
+        self, holdings: Holdings, devices: tuple[Device, Device], staged: Bools, address: Ints, arena: int
+    ) -> None:
+        """`staged` and `address` are by message; `arena` is the address of the process's own staging."""
+        builder, turns = holdings.builder, holdings.turns
+        self.pack = Steps(builder.packs(staged, address), len(turns), devices, reread=True)
+        self.unpack = Steps(builder.unpacks(staged, address), len(turns), devices)
+        self.sent, self.received = (
+            sum_by(turns.turn[turns.of(way)], turns.nbytes[turns.of(way)], len(turns)).tolist()
+            for way in (SEND, RECEIVE)
+        )
+
+        early, late, repeats, self.local_bytes = builder.local()
+        crossing = early if holdings.two_devices else early[:0]
+        self.bounce = Steps.of(through_staging(crossing, arena, holdings.bounce_bytes or 1), devices, reread=True)
+        early = Copies.concatenate([early[len(crossing) :], builder.zeros()])
+        share = ceildiv(int((early.blocks.sizes * SIZES[early.dtypes[:, WRITE]]).sum()), max(len(turns), 1))
+        least, most = (None, None) if devices[1].name != HOST else _LOCAL_STEP
+        self.local = Steps.of(in_steps(early, least and most and min(max(share, least), most)), devices)
+        self.last = [Steps.of(in_steps(copies, most), devices) for copies in (late, repeats) if len(copies)]

@@ -1,0 +1,83 @@
+"""What the runtime needs of the place where a buffer lives."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+
+from affinec.runtime.engines.host import HostEngine
+from affinec.runtime.engines.table import Engine
+
+HOST = "cpu"
+
+
+class Device(Protocol):
+    name: str  # as torch writes it
+    identity: str  # equal for one physical device in every process
+    engine: Engine
+
+    def allocate(self, nbytes: int, on_host: bool) -> torch.Tensor:
+        """Staging as uint8. Memory `on_host` can be reached by the CPU and by the engines of all devices."""
+
+    def current_stream(self) -> Any:
+        """Where the calling thread's work is queued."""
+
+    def using(self, stream: Any) -> AbstractContextManager[Any]:
+        """Makes this the calling thread's device, and queues its work on `stream`."""
+
+    def mark(self) -> Any:
+        """The present point in the queued work."""
+
+    def reached(self, mark: Any) -> bool:
+        """Whether the work before a mark is done. It never waits."""
+
+    def seconds(self, start: Any, end: Any) -> float:
+        """The time between two marks that were reached."""
+
+    def synchronize(self) -> None:
+        """Waits for the queued work."""
+
+
+class HostDevice:
+    """The CPU, whose work is done as it is given."""
+
+    name = identity = HOST
+
+    def __init__(self, threads: int) -> None:
+        self.engine: Engine = HostEngine(threads)
+
+    def allocate(self, nbytes: int, on_host: bool) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=HOST)
+
+    def current_stream(self) -> None:
+        return None
+
+    def using(self, stream: Any) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    mark = staticmethod(time.perf_counter)
+
+    def reached(self, mark: float) -> bool:
+        return True
+
+    def seconds(self, start: float, end: float) -> float:
+        return end - start
+
+    def synchronize(self) -> None:
+        return None
+
+
+def device_name(tensor: torch.Tensor) -> str:
+    return str(tensor.device)
+
+
+def open_device(name: str, threads: int = 1) -> Device:
+    if name == HOST:
+        return HostDevice(threads)
+    from affinec.runtime.cuda_device import CudaDevice
+
+    return CudaDevice(name)

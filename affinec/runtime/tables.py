@@ -1,0 +1,203 @@
+"""Builds the copy tables of one process from its schedule and the addresses of its buffers and staging."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from affinec.geometry.blocks import Blocks, cut, dense_strides
+from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, changes, expand, ints, order_by
+from affinec.ir.dtypes import SIZES
+from affinec.ir.layout import LOCAL
+from affinec.ir.schedule import ADDEND, COPY
+from affinec.runtime.aliasing import Aliases
+from affinec.runtime.buffers import STAGING, Memory
+from affinec.runtime.engines.table import READ, WRITE, ZERO, Copies
+from affinec.schedule.messages import spans_of
+from affinec.schedule.process import RECEIVE, SEND, ProcessSchedule
+from affinec.schedule.turns import Turns
+
+
+class Table(NamedTuple):
+    """Copies, each with its step and with the side whose device runs it."""
+
+    copies: Copies
+    step: Ints
+    on_target: Bools
+
+    @staticmethod
+    def concatenate(parts: Sequence[Table]) -> Table:
+        copies, steps, sides = zip(*parts, strict=True)
+        return Table(Copies.concatenate(copies), np.concatenate(steps), np.concatenate(sides))
+
+
+def slices(blocks: Blocks, widths: Ints, nbytes: int) -> tuple[Ints, Ints, Ints, Blocks]:
+    """Lays blocks end to end and cuts the line every `nbytes`, or at the next edge of an element.
+
+    Returns each part's row, its slice, its position in that slice, and the parts.
+    """
+    sizes = blocks.sizes
+    line = bounds_of(sizes * widths)
+    rows, index = expand(ceildiv(line[1:], nbytes) - line[:-1] // nbytes)
+    index += line[rows] // nbytes
+    start, stop = (
+        np.clip(ceildiv((index + end) * nbytes - line[rows], widths[rows]), 0, sizes[rows]) for end in (0, 1)
+    )
+    part, first, parts = cut(blocks[rows], start, stop) if len(rows) else (rows, rows, blocks)
+    rows, index = rows[part], index[part]
+    return rows, index, line[rows] + first * widths[rows] - index * nbytes, parts
+
+
+def with_staging(blocks: Blocks, address: Ints, width: Ints) -> Blocks:
+    """Adds the space in which each block's elements lie one after the other, from `address`."""
+    return blocks.with_space(address, dense_strides(blocks.shape) * width[:, None])
+
+
+class TableBuilder:
+    def __init__(self, mine: ProcessSchedule, turns: Turns, memory: Memory, aliases: Aliases) -> None:
+        self.mine, self.turns, self.memory, self.aliases = mine, turns, memory, aliases
+        self.schedule, self.items = mine.schedule, mine.items
+        self._stored = self.items.blocks.only(LOCAL)
+        legs = mine.legs(RECEIVE)
+        self._own = legs[legs.sender == legs.receiver]
+
+    def _copies(self, blocks: Blocks, buffers: Sequence[Ints], read: Ints, write: Ints) -> tuple[Ints, Copies]:
+        """Copies between two storages at real addresses, and the block that each comes from."""
+        rows, placed = self.memory.resolve(blocks, np.stack(buffers, axis=1))
+        dtypes, factors = self.schedule.dtypes, self.schedule.factors(read, write)
+        return rows, Copies.of(placed, dtypes[read[rows]], dtypes[write[rows]], factors[rows])
+
+    def _chunks(self, direction: int, staged: Bools, address: Ints) -> tuple[Ints, Ints, Ints, Blocks]:
+        """The parts of staged messages: each one's message, span and first element, in its buffer and in staging."""
+        mailbox, rows = self.mine.mailboxes[direction], self.turns.of(direction)
+        chosen = np.flatnonzero(staged[rows])
+        messages = self.turns.messages[direction][chosen]
+        message, span, begin, end = mailbox.chunks(messages)
+        start, width = mailbox.element_at(span, begin), mailbox.width[span]
+        base = address[rows][chosen][message] + begin - messages.begin[message] - start * width
+        blocks = with_staging(self._stored[mailbox.spans.item[span]], base, width)
+        part, first, blocks = cut(blocks, start, mailbox.element_at(span, end))
+        return chosen[message[part]] + rows.start, span[part], first, blocks
+
+    def packs(self, staged: Bools, address: Ints) -> Table:
+        """By turn. `staged` and `address` are by message."""
+        mailbox, items = self.mine.mailboxes[SEND], self.items
+        message, span, _, blocks = self._chunks(SEND, staged, address)
+        item = mailbox.spans.item[span]
+        buffers = [items.buffer[item], np.full_like(item, STAGING)]
+        rows, copies = self._copies(blocks, buffers, items.storage[item], mailbox.wire[span])
+        return Table(copies, self.turns.turn[message[rows]], items.is_target[item[rows]])
+
+    def unpacks(self, staged: Bools, address: Ints) -> Table:
+        """By turn, with the sums whose addends that turn brings."""
+        mailbox, items = self.mine.mailboxes[RECEIVE], self.items
+        message, span, first, blocks = self._chunks(RECEIVE, staged, address)
+        item, kind, turn = (
+            mailbox.spans.item[span],
+            mailbox.legs.kind[mailbox.spans.leg[span]],
+            self.turns.turn[message],
+        )
+        plain = np.flatnonzero(kind < ADDEND)
+        buffers = [np.full_like(plain, STAGING), items.buffer[item[plain]]]
+        rows, copies = self._copies(
+            blocks[plain].only(1, 0), buffers, mailbox.wire[span[plain]], items.storage[item[plain]]
+        )
+        tables = [Table(copies, turn[plain[rows]], np.ones(len(rows), dtype=bool))]
+        if len(plain) < len(kind):
+            added = np.flatnonzero(kind >= ADDEND)
+            tables += self._sums(blocks[added], item[added], first[added], kind[added], turn[added])
+        return Table.concatenate(tables)
+
+    def _sums(self, blocks: Blocks, item: Ints, first: Ints, kind: Ints, turn: Ints) -> list[Table]:
+        """From the addends in staging, and the process's own. All addends of a sum are cut alike."""
+        items, own = self.items, self._own[self._own.kind >= ADDEND]
+        spans = spans_of(own, items, np.ones(len(own), dtype=bool))
+        source = items.source_of(spans.item)
+        part, own_first, own_blocks = cut(self._paired(spans.item, source), spans.start, spans.stop)
+        buffer = np.concatenate([np.full_like(item, STAGING), items.buffer[source[part]]])
+        blocks = Blocks.concatenate([blocks, own_blocks])
+        item, first = np.concatenate([item, spans.item[part]]), np.concatenate([first, own_first])
+        kind, turn = np.concatenate([kind, own.kind[spans.leg[part]]]), np.concatenate([turn, -np.ones_like(part)])
+
+        order = order_by(item, first, kind)
+        heads = np.flatnonzero(changes(item[order], first[order]))
+        counts = np.diff(heads, append=len(order))
+        tables = []
+        for count in np.unique(counts).tolist():
+            terms = order[heads[counts == count, None] + np.arange(count)]
+            lead, target = terms[:, 0], item[terms[:, 0]]
+            summed = Blocks(blocks.shape[lead], blocks.offset[terms, 1], blocks.strides[terms, 1])
+            summed = summed.with_space(blocks.offset[lead, 0], blocks.strides[lead, 0])
+            rows, summed = self.memory.resolve(summed, np.column_stack([buffer[terms], items.buffer[target]]))
+            row, term = np.divmod(np.arange(len(rows) * count), count)
+            spaces = row[:, None], np.column_stack([term, np.full_like(term, count)])
+            placed = Blocks(summed.shape[row], summed.offset[spaces], summed.strides[spaces])
+            target = target[rows[row]]
+            read, write = self.schedule.flows.first[items.flow[target]], items.storage[target]
+            dtypes = self.schedule.dtypes[np.column_stack([read, write])]
+            copies = Copies(placed, dtypes, self.schedule.factors(read, write), term > 0)
+            tables.append(Table(copies, turn[terms].max(axis=1)[rows[row]], np.ones(len(row), dtype=bool)))
+        return tables
+
+    def _paired(self, first: Ints, second: Ints) -> Blocks:
+        """Items of one region each, as blocks in the buffers of both."""
+        return self._stored[first].with_space(self._stored.offset[second, 0], self._stored.strides[second, 0])
+
+    def _between(self, read: Ints, write: Ints) -> Copies:
+        items = self.items
+        buffers = [items.buffer[read], items.buffer[write]]
+        return self._copies(self._paired(read, write), buffers, items.storage[read], items.storage[write])[1]
+
+    def local(self) -> tuple[Copies, Copies, Copies, int]:
+        """The copies that need no message, and their bytes.
+
+        First those from the source, to run at any time. Then those from a source to the very same memory, which wait
+        until nothing else reads it. Last those from one target to another.
+        """
+        items, own = self.items, self._own
+        held = items.is_target & np.isin(items.flow, own.flow[own.kind == COPY])
+        repeated = items.is_target & ~held & ~items.leads
+        addends = own[own.kind >= ADDEND]
+        nbytes = (items.sizes * self.schedule.widths[items.storage])[held | repeated].sum()
+        nbytes += ((addends.stop - addends.start) * self.schedule.widths[addends.wire(self.schedule.flows)]).sum()
+
+        filled, in_place = self.aliases
+        early, late, last = (np.flatnonzero(rows & ~filled) for rows in (held & ~in_place, held & in_place, repeated))
+        copies = [self._between(items.source_of(rows), rows) for rows in (early, late)]
+        return copies[0], copies[1], self._between(items.leader_of(last), last), int(nbytes)
+
+    def zeros(self) -> Copies:
+        """Clears the padding of the targets."""
+        padding = [(n, b.padding.of(variant), b.dtype) for n, b, variant in self.memory.target.held if b.padding]
+        counts = [len(blocks) for _, blocks, _ in padding]
+        buffer = np.repeat(ints([number for number, _, _ in padding]), counts)
+        dtype = np.repeat(ints([dtype for _, _, dtype in padding]), counts)
+        blocks = Blocks.concatenate([Blocks.empty(2), *(blocks for _, blocks, _ in padding)]).only(LOCAL, LOCAL)
+        rows, placed = self.memory.resolve(blocks, np.stack([buffer, buffer], axis=1))
+        return Copies.of(placed, ZERO, dtype[rows])
+
+
+def in_steps(copies: Copies, nbytes: int | None) -> Table:
+    """Copies on the target's device, in steps that write about `nbytes` each; with None, in one step."""
+    step = np.zeros(len(copies), np.int64)
+    if nbytes and len(copies):
+        rows, step, _, parts = slices(copies.blocks, SIZES[copies.dtypes[:, WRITE]], nbytes)
+        copies = Copies(parts, copies.dtypes[rows], copies.factor[rows], copies.addend[rows])
+    return Table(copies, step, np.ones(len(copies), dtype=bool))
+
+
+def through_staging(copies: Copies, address: int, nbytes: int) -> Table:
+    """Copies from one device to another, through `nbytes` of staging: even steps fill it and odd steps empty it."""
+    widths = SIZES[copies.dtypes].min(axis=1)
+    order = order_by(-widths)
+    rows, step, position, parts = slices(copies.blocks[order], widths[order], nbytes)
+    copies, parts = copies[order[rows]], with_staging(parts, address + position, widths[order[rows]])
+    read, write = copies.dtypes[:, READ], copies.dtypes[:, WRITE]
+    narrows = SIZES[write] <= SIZES[read]
+    wire = np.where(narrows, write, read)
+    fill = Copies.of(parts.only(READ, 2), read, wire, np.where(narrows, copies.factor, 1.0))
+    empty = Copies.of(parts.only(2, WRITE), wire, write, np.where(narrows, 1.0, copies.factor))
+    sides = np.zeros(len(rows), dtype=bool)
+    return Table.concatenate([Table(fill, 2 * step, sides), Table(empty, 2 * step + 1, ~sides)])
