@@ -98,7 +98,7 @@ class LocalTransfer:
 
 
 def run_local(program: Program, sources: ByRank) -> dict[int, dict[str, torch.Tensor]]:
-    """Runs every rank in this process: `{rank: {buffer name: tensor}}` in and out. Targets are on the sources' device."""
+    """Runs every rank in this process: `{rank: {buffer name: tensor}}` in and out, all on one device."""
     transfer = LocalTransfer(program, sources)
     transfer.run()
     return {rank: dict(buffers) for rank, buffers in transfer.targets.items()}

@@ -1,0 +1,65 @@
+"""Framed JSON over a socket that never blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import struct
+from typing import Any
+
+_HEAD = struct.Struct("<BI")
+_MAX_FRAME = 1 << 28
+
+
+def frame(kind: int, value: Any = None) -> bytes:
+    payload = b"" if value is None else json.dumps(value, separators=(",", ":")).encode()
+    return _HEAD.pack(kind, len(payload)) + payload
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = connection
+        self.outbox = b""
+        self.ended = False
+        self._inbox = b""
+
+    def send(self, data: bytes = b"") -> None:
+        """Sends what it can now. A broken connection is left for `receive` to find, after what came before it."""
+        self.outbox += data
+        try:
+            self.outbox = self.outbox[self.socket.send(self.outbox) :]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.outbox = b""
+
+    def receive(self) -> list[tuple[int, Any]]:
+        """The frames that have arrived whole. The end of the stream, or nonsense in it, sets `ended`."""
+        frames = []
+        try:
+            data = self.socket.recv(1 << 16)
+            self.ended = not data
+            self._inbox += data
+            while len(self._inbox) >= _HEAD.size:
+                kind, length = _HEAD.unpack_from(self._inbox)
+                end = _HEAD.size + length
+                self.ended |= length > _MAX_FRAME
+                if len(self._inbox) < end:
+                    break
+                frames.append((kind, json.loads(self._inbox[_HEAD.size : end]) if length else None))
+                self._inbox = self._inbox[end:]
+        except BlockingIOError:
+            pass
+        except (OSError, ValueError, RecursionError):
+            self.ended = True
+        return frames
+
+    def close(self) -> None:
+        # A forked child may hold the socket too, and only a shutdown tells the peer in spite of it.
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_WR)
+        self.socket.close()

@@ -1,0 +1,59 @@
+"""Facts about the machine that this process runs on."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import math
+import os
+import secrets
+import socket
+import struct
+import sys
+from pathlib import Path
+
+_SIOCGIFADDR = 0x8915
+
+
+def host_identity() -> str:
+    """Equal for processes of one user that can reach each other's abstract Unix sockets; else unique."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux":
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
+    return secrets.token_hex(16)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def address_towards(host: str) -> str | None:
+    """This machine's address on the route to `host`. No packet is sent."""
+    with contextlib.suppress(OSError):
+        family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return probe.getsockname()[0]
+    return None
+
+
+def gloo_interfaces() -> list[str]:
+    """The network interfaces that the user has told torch's gloo to use."""
+    return [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+
+
+def interface_address(name: str) -> str | None:
+    with contextlib.suppress(OSError), socket.socket() as probe:
+        return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()[:15]))[20:24])
+    return None
+
+
+def same_user(connection: socket.socket) -> bool:
+    """Whether the other end of a Unix socket belongs to this user."""
+    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return user == os.geteuid()

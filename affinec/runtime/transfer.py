@@ -1,0 +1,315 @@
+"""Transfers: a program bound to one process's buffers, ready to run again and again."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from affinec.errors import AffinecError, TransferError
+from affinec.ir.budget import whole_number
+from affinec.ir.program import Program
+from affinec.runtime.binding import Holdings
+from affinec.runtime.buffers import Side
+from affinec.runtime.control import Control, first_line
+from affinec.runtime.devices import HOST
+from affinec.runtime.group import checked_timeout
+from affinec.runtime.local import check_program
+from affinec.runtime.pipeline import Pipeline, Span
+from affinec.runtime.rendezvous import Meeting, meet
+from affinec.runtime.stats import TransferStats
+from affinec.runtime.telemetry import Telemetry, Window, size_classes
+from affinec.runtime.verify import Mismatch, Verifier
+from affinec.runtime.wiring import TRANSPORTS, Wiring, agree_on_program, describe, refuse
+from affinec.schedule.turns import turns_of
+
+Buffers = Mapping[str, torch.Tensor]
+
+_handle_ids = itertools.count(1)
+
+
+class Handle:
+    """A run that was started."""
+
+    def __init__(self, future: Future[TransferStats]) -> None:
+        self.id = next(_handle_ids)
+        self._future = future
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def wait(self, timeout: float | None = None) -> TransferStats:
+        """The run's statistics, or its error. If `timeout` passes first, it raises and the run goes on."""
+        if not wait([self._future], timeout).done:
+            raise TransferError(f"run {self.id} is still under way after {timeout:g} s", targets_touched=True)
+        return self._future.result()
+
+
+def _membership(group: dist.ProcessGroup | None) -> tuple[dist.ProcessGroup | None, int, int]:
+    """The group, this process's number in it, and its size. With no group at all, the process is alone."""
+    group = dist.group.WORLD if group is None else group
+    if group is None:
+        return None, 0, 1
+    if not isinstance(group, dist.ProcessGroup):
+        raise TransferError("this process is not a member of the group that it was given")
+    return group, group.rank(), group.size()
+
+
+def _release(resources: contextlib.ExitStack, owner: int) -> None:
+    """A forked child, such as a data loader's, must leave its parent's connections open."""
+    if os.getpid() == owner:
+        resources.close()
+
+
+class Transfer:
+    """Made by `prepare`. Any thread may use it: runs queue behind one another."""
+
+    def __init__(
+        self,
+        program: Program,
+        source: Buffers | None,
+        target: Buffers | None,
+        group: dist.ProcessGroup | None,
+        transport: str,
+        timeout: float,
+        tag: str,
+    ) -> None:
+        self.program = program
+        self.telemetry: Telemetry | None = None
+        self.timeline: list[Span] | None = None
+        """Set it to a list, and each run adds its spans, in the seconds of `time.perf_counter`."""
+        self._lock = threading.RLock()
+        self._worker = ThreadPoolExecutor(1, "affinec-run")
+        self._unusable: TransferError | None = None
+        group, self.process, size = _membership(group)
+        self._control = Control(self.process, size, timeout)
+        self._resources = contextlib.ExitStack()
+        self._resources.callback(self._control.close)
+        self._release = weakref.finalize(self, _release, self._resources, os.getpid())
+        try:
+            self._set_up(source, target, group if size > 1 else None, transport, tag)
+        except BaseException as error:
+            self._give_up(error)
+            raise
+
+    def _set_up(
+        self, source: Buffers | None, target: Buffers | None, group: dist.ProcessGroup | None, transport: str, tag: str
+    ) -> None:
+        program, control = self.program, self._control
+        note: dict[str, Any] = {"digest": "none", "transport": transport, "fault": None}
+        try:
+            check_program(program)
+            note["digest"] = program.digest
+            if transport not in TRANSPORTS:
+                raise TransferError(f"the transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
+            if program.size > control.size:
+                raise TransferError(
+                    f"the program needs {program.size} processes, but the group has {control.size}"
+                    + " (torch.distributed is not initialized)" * (group is None and not dist.is_initialized())
+                )
+            self.schedule = program.schedule(self.process)
+            self._turns = turns_of(self.schedule)
+            holdings = self._hold(source, target)
+            note |= describe(holdings, transport)
+        except AffinecError as error:
+            note |= {"transport": "", "fault": str(error)}
+
+        control.begin()
+        meeting = meet(control, group, tag, note["digest"]) if group else Meeting("", "")
+        summary = agree_on_program(control, note, meeting)
+        self._wiring = Wiring(control, holdings, self._resources)
+        self._wiring.open(program, holdings.device_names, transport, summary, meeting, group)
+        self._bind(holdings)
+        control.agree()
+
+    def _hold(self, source: Buffers | None, target: Buffers | None) -> Holdings:
+        sides = (Side(self.program, self.process, *side) for side in (("source", source), ("target", target)))
+        return Holdings(self.program, self.schedule, self._turns, *sides)
+
+    def _bind(self, holdings: Holdings) -> None:
+        with self._on_streams(self._streams()):
+            self._binding = self._wiring.bind(holdings)
+        self._pipeline = Pipeline(self._control, self._wiring, self._binding, self._turns, self.program.whole.depth)
+        self._holdings = holdings
+        self._verifier: Verifier | None = None
+        self.ignored = list(dict.fromkeys(holdings.memory.source.ignored + holdings.memory.target.ignored))
+        """The keys of `source` and `target` that the program does not name."""
+
+    def rebind(self, source: Buffers | None = None, target: Buffers | None = None) -> None:
+        """Takes new buffers for one side or both, on the same devices. The other processes need not call it."""
+        with self._lock:
+            self._check_usable()
+            memory = self._holdings.memory
+            holdings = self._hold(
+                *(old.given if new is None else new for old, new in ((memory.source, source), (memory.target, target)))
+            )
+            if holdings.device_names != self._holdings.device_names:
+                before, after = (" and ".join(each.device_names) for each in (self._holdings, holdings))
+                raise TransferError(f"source and target were on {before}, and are now on {after}", help="prepare anew")
+            self._bind(holdings)
+
+    def run(self, verify: bool = False) -> TransferStats:
+        """Fills the targets. Every process of the group calls it. With `verify`, checksums prove that all arrived."""
+        return self._run(verify, self._streams())
+
+    def start(self, verify: bool = False) -> Handle:
+        """Like `run`, on a thread of the transfer's. Leave the buffers alone until the handle is done."""
+        self._check_usable()
+        return Handle(self._worker.submit(self._run, verify, self._streams()))
+
+    def _streams(self) -> list[tuple[Any, Any]]:
+        self._check_usable()
+        return [(device, device.current_stream()) for device in self._wiring.devices if device.name != HOST]
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _on_streams(streams: list[tuple[Any, Any]]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for device, stream in streams:
+                stack.enter_context(device.using(stream))
+            yield
+
+    def _run(self, verify: bool, streams: list[tuple[Any, Any]]) -> TransferStats:
+        with self._lock:
+            self._check_usable()
+            self._touched = False
+            began = time.perf_counter()
+            try:
+                notes = self._agree_to_start(verify)
+                faults = {process: fault for process, fault in notes.items() if fault is not True}
+                if not faults:
+                    with self._on_streams(streams) if streams else contextlib.nullcontext():
+                        return self._move(began, verify=bool(notes))
+            except Mismatch:
+                raise
+            except TransferError as error:
+                self._give_up(error)
+                state = "the targets may be partly written" if self._touched else "no target was touched"
+                raise TransferError(
+                    f"{error.message}; {state}", processes=error.processes, targets_touched=self._touched
+                ) from None
+            except BaseException as error:
+                self._give_up(error)
+                raise
+            refuse(faults)
+            raise AssertionError
+
+    def _agree_to_start(self, verify: bool) -> dict[int, Any]:
+        """A process's note is its fault, or True if it asks for checksums."""
+        note: str | bool | None = True if verify else None
+        for side in (self._holdings.memory.source, self._holdings.memory.target):
+            if (name := side.moved()) is not None:
+                note = f"{side.name} buffer `{name}` has moved or changed since it was bound: call `rebind`"
+        self._control.begin()
+        return self._control.agree(note)
+
+    def _move(self, began: float, verify: bool) -> TransferStats:
+        now, clock = time.perf_counter, self._wiring.devices[1]
+        on_gpu = clock.name != HOST and not self._holdings.two_devices and (self.telemetry or self.timeline is not None)
+        spans = [Span("agree", -1, began, now())]
+        if verify:
+            self._verifier = self._verifier or Verifier(
+                self.program, self._holdings, self._wiring.devices, self._control
+            )
+            self._verifier.check_sources()
+            spans.append(Span("verify", -1, spans[0].end, now()))
+
+        self._touched = True
+        torch.autograd.graph.increment_version(self._holdings.memory.target.views)
+        origin = (now(), clock.mark()) if on_gpu else (0.0, None)
+        sent, received, rounds = self._pipeline.run(spans, clock.mark if on_gpu else now)
+
+        moved = now()
+        checks: tuple[Any, ...] = ()
+        if verify and self._verifier:
+            checks = self._verifier.check_targets()
+        else:
+            self._control.agree()
+        spans.append(Span("verify" if verify else "agree", -1, moved, now()))
+        if self.telemetry:
+            self.telemetry.record(spans, clock)
+        if self.timeline is not None:
+            for span in spans:
+                times = (t if isinstance(t, float) else origin[0] + clock.seconds(origin[1], t) for t in span[2:])
+                self.timeline.append(Span(span.phase, span.turn, *times))
+        return TransferStats(sent, received, self._binding.local_bytes, rounds, spans[-1].end - began, *checks)
+
+    def _check_usable(self) -> None:
+        if self._unusable:
+            raise TransferError(self._unusable.message, help=self._unusable.help, processes=self._unusable.processes)
+
+    def _give_up(self, error: BaseException) -> None:
+        """Tells the peers, and stops all that could still write to a buffer."""
+        if isinstance(error, TransferError):
+            processes, reason = error.processes, error.message
+        else:
+            processes, reason = (self.process,), f"process {self.process} failed: {first_line(error)}"
+        self._control.announce(processes, reason)
+        self._unusable = TransferError(f"the transfer has failed: {reason}", help="prepare anew", processes=processes)
+        self._release()
+
+    def close(self) -> None:
+        """Waits for the runs that were started, and frees the staging and the connections. It needs no peer."""
+        self._worker.shutdown()
+        with self._lock:
+            self._unusable = TransferError("the transfer is closed")
+            self._release()
+            for name in ("_wiring", "_pipeline", "_binding", "_holdings", "_verifier"):
+                self.__dict__.pop(name, None)
+        if self.telemetry:
+            self.telemetry.close(self._control.timeout)
+
+    def __enter__(self) -> Transfer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def prepare(
+    program: Program,
+    source: Buffers | None = None,
+    target: Buffers | None = None,
+    group: dist.ProcessGroup | None = None,
+    transport: str = "auto",
+    timeout: float = 300,
+    *,
+    tag: str = "",
+    on_window: Callable[[Window], object] | None = None,
+    window: int = 32,
+) -> Transfer:
+    """Binds a program to this process's buffers. Every process of the group calls it, and all succeed or all raise.
+
+    `tag` tells apart calls for one program that processes might make in different orders. `on_window` is handed the
+    telemetry of every `window` runs.
+    """
+    window = whole_number(window, "window", 1)
+    transfer = Transfer(program, source, target, group, transport, checked_timeout(timeout), str(tag))
+    if on_window is not None:
+        transfer.telemetry = Telemetry(on_window, window, size_classes(transfer._turns.nbytes.tolist()))
+    return transfer
+
+
+def execute_transfers(
+    program: Program,
+    source: Buffers | None = None,
+    target: Buffers | None = None,
+    group: dist.ProcessGroup | None = None,
+    transport: str = "auto",
+    timeout: float = 300,
+    *,
+    tag: str = "",
+    verify: bool = False,
+) -> TransferStats:
+    """Prepares, runs once and closes."""
+    with prepare(program, source, target, group, transport, timeout, tag=tag) as transfer:
+        return transfer.run(verify)

@@ -1,0 +1,1 @@
+"""Transports: they move the messages of a schedule, as bytes, and decide nothing."""

@@ -1,0 +1,103 @@
+"""Messages over a gloo communicator that belongs to one transfer."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from affinec.runtime import host
+from affinec.runtime.control import Control, first_line
+from affinec.runtime.transports.base import Parcel
+
+_NEVER_SENT = 1  # a tag; messages have tag 0, and match in order
+
+
+def open_gloo(store: dist.Store, rank: int, size: int, address: str, timeout: float) -> dist.ProcessGroupGloo:
+    """A communicator on the interfaces that the user chose for gloo, else on `address`."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    devices = [gloo.create_device(interface=name) for name in host.gloo_interfaces()]
+    options._devices = devices or [gloo.create_device(hostname=address)]
+    options._timeout, options._threads = timedelta(seconds=timeout), 1
+    return gloo(store, rank, size, options)
+
+
+class GlooTransport:
+    """gloo can only wait by blocking, so a thread waits, and the caller goes on watching its peers."""
+
+    def __init__(self, control: Control, store: dist.Store, members: Sequence[int], address: str) -> None:
+        self._control = control
+        self._rank_of = {process: rank for rank, process in enumerate(members)}
+        rank = self._rank_of[control.process]
+        self._gloo: Any = control.call(
+            lambda: open_gloo(store.clone(), rank, len(members), address, control.timeout), "set up gloo"
+        )
+        self._sends: Sequence[Sequence[Parcel]] = ()
+        self._receives: Sequence[Sequence[Parcel]] = ()
+        self._posted: dict[int, list[tuple[int, dist.Work]]] = {}
+        self._queue: queue.SimpleQueue[tuple[int, list[tuple[int, dist.Work]]] | None] = queue.SimpleQueue()
+        self._finished: set[int] = set()
+        self._trouble: tuple[list[int], str] | None = None
+        self._waiter = threading.Thread(target=self._wait_for_all, name="affinec-gloo", daemon=True)
+        self._waiter.start()
+
+    def bind(self, sends: Sequence[Sequence[Parcel]], receives: Sequence[Sequence[Parcel]]) -> None:
+        self._sends, self._receives = sends, receives
+
+    def _describe(self, peer: int, error: RuntimeError) -> tuple[list[int], str]:
+        return [peer], f"process {self._control.process} lost its connection to process {peer}: {first_line(error)}"
+
+    def _post(self, turn: int, operation: Any, parcels: Sequence[Parcel]) -> None:
+        for peer, data in parcels:
+            try:
+                self._posted.setdefault(turn, []).append((peer, operation([data], self._rank_of[peer], 0)))
+            except RuntimeError as error:
+                self._control.suspect(*self._describe(peer, error))
+
+    def expect(self, turn: int) -> None:
+        self._post(turn, self._gloo.recv, self._receives[turn])
+
+    def reserve(self, turn: int) -> None:
+        return None
+
+    def send(self, turn: int) -> None:
+        self._post(turn, self._gloo.send, self._sends[turn])
+        if turn in self._posted:
+            self._queue.put((turn, self._posted[turn]))
+
+    def wait(self, turn: int) -> None:
+        if turn in self._posted:
+            self._control.wait(lambda: turn in self._finished or self._trouble)
+            if self._trouble:
+                self._control.suspect(*self._trouble)
+            self._finished.remove(turn)
+            del self._posted[turn]
+
+    def _wait_for_all(self) -> None:
+        while job := self._queue.get():
+            turn, works = job
+            for peer, work in works:
+                try:
+                    work.wait()
+                except RuntimeError as error:
+                    self._trouble = self._trouble or self._describe(peer, error)
+            self._finished.add(turn)
+            self._control.wake()
+
+    def close(self) -> None:
+        if self._posted:
+            # gloo cannot cancel, but one timeout makes it close all its connections and fail all that is under way.
+            for peer in {peer for works in self._posted.values() for peer, _ in works}:
+                with contextlib.suppress(RuntimeError):
+                    self._gloo.recv([torch.empty(1)], self._rank_of[peer], _NEVER_SENT).wait(timedelta(milliseconds=1))
+        self._queue.put(None)
+        self._waiter.join(self._control.timeout)
+        self._posted.clear()
+        self._gloo, self._sends, self._receives = None, (), ()
