@@ -9,7 +9,8 @@ import typer
 
 import affinec
 from affinec.cli.options import Defines, params_of
-from affinec.errors import printable
+from affinec.errors import SpecError, printable
+from affinec.textfile import read_text
 
 
 def _counted(count: int, noun: str) -> str:
@@ -19,9 +20,18 @@ def _counted(count: int, noun: str) -> str:
 def command(
     spec: Annotated[Path, typer.Argument(metavar="SPEC", help="A .shard file.")],
     defines: Defines = None,
+    symbolic: Annotated[
+        bool,
+        typer.Option("--symbolic", help="Also show shapes and bytes as formulas, and the conditions on the params."),
+    ] = False,
 ) -> None:
     """Check that every buffer is filled exactly once, and that the source covers the target."""
-    loaded = affinec.load(spec, params_of(defines))
+    params, text = params_of(defines), read_text(spec, SpecError)
+    loaded = affinec.parse(text, params, str(spec))
     affinec.plan_transfers(source=loaded.source, target=loaded.target)
     ends = " -> ".join(f"{layout.name} ({_counted(layout.size, 'rank')})" for layout in (loaded.source, loaded.target))
     print(printable(f"ok: {ends}, {_counted(len(loaded.source.tensors), 'tensor')}"))
+    if symbolic:
+        from affinec.frontend.formulas import report
+
+        print("\n".join(map(printable, report(text, params, str(spec)))))

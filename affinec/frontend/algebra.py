@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from operator import mul
 from typing import Any
-
-import numpy as np
 
 from affinec.errors import InvalidMapError, LimitError, SpecError
 from affinec.frontend.forms import (
@@ -26,6 +24,7 @@ from affinec.frontend.forms import (
 )
 from affinec.frontend.limits import MAX_AXES, Meter, check_pieces
 from affinec.frontend.pieces import divide, every, reach, rescaled, restride, tidy, window
+from affinec.frontend.tiling import check_tiling
 from affinec.frontend.values import Ratio, fraction_of, shape_text
 from affinec.ir.dtypes import FLOAT_BITS, DType
 from affinec.ir.layout import MAX_BYTES, Shape, Tensor
@@ -35,14 +34,6 @@ Slots = tuple[tuple[int, ...], ...]
 
 _STEPS_A_PIECE = 10
 _BATCH = 1 << 14
-
-
-class PlacementError(InvalidMapError):
-    """A fault of `assemble`, with a note for each part that is to blame, by its place in the list."""
-
-    def __init__(self, message: str, notes: Sequence[tuple[int, str]] = (), help: str = "") -> None:
-        super().__init__(message, help=help)
-        self.notes = notes
 
 
 def check_shape(shape: Shape, dtype: DType) -> None:
@@ -73,10 +64,6 @@ def _one_dtype(forms: Sequence[Form]) -> DType:
         if form.dtype != dtype:
             raise SpecError(f"a buffer has one dtype, but part 0 is {dtype} and part {number} is {form.dtype}")
     return dtype
-
-
-def _region(low: Iterable[int], high: Iterable[int]) -> str:
-    return "[" + ", ".join(f"{start}:{stop}" for start, stop in zip(low, high, strict=True)) + "]"
 
 
 class Algebra:
@@ -110,8 +97,8 @@ class Algebra:
         if length not in form.rows:
             divided = (
                 (local % length, local % length + reach(within), (slot, storage, logical, local, across, within))
-                for slot, storage, *block in form.pieces
-                for logical, local, across, within in divide(*block, length)  # type: ignore[call-arg, arg-type]
+                for slot, storage, first, address, axes in form.pieces
+                for logical, local, across, within in divide(first, address, axes, length)
             )
             form.rows[length] = Rows(self._collect(divided))
         return form.rows[length]
@@ -202,7 +189,13 @@ class Algebra:
     def _moved(self, form: Form, slots: Sequence[int] | None, base: int, strides: tuple[int, ...]) -> Iterator[Piece]:
         """The pieces of a form whose elements now lie at `base` and `strides`."""
         if form.strides is not None:
-            yield slots[0] if slots else 0, form.storage, form.offset, base, plain_axes(form.shape, form.strides, strides)
+            yield (
+                slots[0] if slots else 0,
+                form.storage,
+                form.offset,
+                base,
+                plain_axes(form.shape, form.strides, strides),
+            )
             return
         digits = digits_of(form.shape, strides)
         shifts = digits == ((1, 1),)
@@ -302,12 +295,12 @@ class Algebra:
         """`items` is the `count` sizes of the shape, then the parts, and then the origin of each."""
         shape, forms, origins = items[:count], items[count : count + len(slots)], items[count + len(slots) :]
         check_shape(shape, forms[0].dtype)
-        _check_tiling(shape, forms, origins)
+        check_tiling(shape, [form.shape for form in forms], origins)
         strides = dense(shape)
         bases = (sum(map(mul, origins[part * count : (part + 1) * count], strides)) for part in range(len(forms)))
         return self._joined(shape, forms, slots, bases)
 
-    def _stored(self, form: Form, dtype: DType, change: Any) -> Form:
+    def _stored(self, form: Form, dtype: DType, change: Callable[[Storage], Storage]) -> Form:
         if form.dtype not in FLOAT_BITS:
             raise SpecError(f"only floating values can be cast, scaled or partial, and these are {form.dtype}")
         if form.strides is not None:
@@ -346,31 +339,3 @@ class Algebra:
             return storage._replace(partial=tuple(sorted((*storage.partial, mesh_axis))))
 
         return self._stored(form, form.dtype, change)
-
-
-def _check_tiling(shape: Shape, forms: Sequence[Form], origins: Sequence[int]) -> None:
-    from affinec.check.sweep import find_gap, find_overlap
-
-    count = len(shape)
-    clamped = [min(max(origin, -1), MAX_BYTES + 1) for origin in origins] if max(map(abs, origins), default=0) > MAX_BYTES else origins
-    low = np.array(clamped, dtype=np.int64).reshape(len(forms), count)
-    sizes = np.array([form.shape for form in forms], dtype=np.int64).reshape(len(forms), count)
-    if len(outside := np.flatnonzero(((low < 0) | (sizes > np.array(shape, dtype=np.int64) - low)).any(axis=1))):
-        part = int(outside[0])
-        origin = origins[part * count : (part + 1) * count]
-        region = _region(origin, map(sum, zip(origin, forms[part].shape, strict=True)))
-        raise PlacementError(f"a piece is out of the bounds {shape_text(shape)}", [(part, f"would fill {region}")])
-    parts = np.flatnonzero(sizes.all(axis=1))
-    low, high = low[parts], (low + sizes)[parts]
-    if not count:
-        low, high, shape = np.zeros((len(parts), 1), np.int64), np.ones((len(parts), 1), np.int64), (1,)
-    if len(parts) > 1 and (pair := find_overlap(low, high)):
-        first, second = sorted(pair)
-        both = _region(np.maximum(low[first], low[second])[:count], np.minimum(high[first], high[second])[:count])
-        own = _region(low[first][:count], high[first][:count])
-        notes = [(int(parts[second]), f"also fills {both}"), (int(parts[first]), f"fills {own}")]
-        raise PlacementError(f"two pieces overlap in {both}", notes, help="each element must be placed exactly once")
-    if int((high - low).prod(axis=1).sum()) < math.prod(shape):
-        gap = find_gap(low, high, shape) if len(parts) else ((0,) * count, shape)
-        assert gap is not None
-        raise PlacementError(f"there is a gap: no piece fills {_region(*gap)}", help="`pad` makes room that holds nothing")

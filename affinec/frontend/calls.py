@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
-from affinec.errors import SpecError, suggest
-from affinec.frontend.algebra import PlacementError, Slots
+from affinec.errors import InvalidMapError, SpecError, suggest
+from affinec.frontend.algebra import Slots
 from affinec.frontend.expressions import Expressions
 from affinec.frontend.limits import check_list
 from affinec.frontend.ranks import sample
 from affinec.frontend.syntax import Node
-from affinec.frontend.values import MeshAxis, Place, View
+from affinec.frontend.tiling import PlacementError
+from affinec.frontend.values import MeshAxis, Place, View, shape_text
 
 _USAGE = {
     "range": ((1, 2, 3), "range(stop) or range(start, stop, step)"),
@@ -64,7 +65,7 @@ class Calls(Expressions):
         numbers = range(*bounds)
         length = max(0, -((numbers.start - numbers.stop) // numbers.step))
         check_list(length)
-        self.meter.spend(length // 2)
+        self.meter.spend(3 * length)
         return tuple(numbers)
 
     def _call_len(self, node: Node) -> int:
@@ -160,22 +161,28 @@ class Calls(Expressions):
     def _call_place(self, part: Node, origin: Node) -> Place:
         view, corner = self.view(part), self.sizes(origin)
         if len(corner) != (count := len(sample(view.form).shape)):
-            raise SpecError(f"a view of {count} axes needs an origin of as many numbers, not {len(corner)}", origin.at())
+            raise SpecError(
+                f"a view of {count} axes needs an origin of as many numbers, not {len(corner)}", origin.at()
+            )
         return Place(view, corner, part)
 
     def _call_assemble(self, shape: Node, parts: Node) -> View:
         sizes, places = self.sizes(shape), self.items(parts, (Place,), "`place(v, [origin])`")
+        if not places and all(map(self.is_true, sizes)):
+            raise InvalidMapError(f"there is a gap: no piece fills {shape_text(f'0:{self.uniform(n)}' for n in sizes)}")
         for place in places:
             if len(place.origin) != len(sizes):
-                raise SpecError(f"this piece has {len(place.origin)} axes, and the whole has {len(sizes)}", place.node.at())
+                raise SpecError(
+                    f"this piece has {len(place.origin)} axes, and the whole has {len(sizes)}", place.node.at()
+                )
         slots, tensors = self._slots([place.view for place in places])
         forms = [place.view.form for place in places]
         origins = [number for place in places for number in place.origin]
         try:
             return View(self.map(self.algebra.assemble, slots, len(sizes), *sizes, *forms, *origins), tensors)
         except PlacementError as error:
-            error.labels = tuple(label for part, note in error.notes for label in places[part].node.at(note))
-            raise
+            labels = [label for part, note in error.notes for label in places[part].node.at(note)]
+            raise InvalidMapError(error.message, labels, error.help) from None
 
     def _call_cast(self, view: Node, dtype: Node) -> View:
         return self.derive(self.view(view), self.algebra.cast, self.dtype(dtype).dtype)

@@ -75,4 +75,6 @@ class Catalog:
             self._sorted.sort()
         self._unsorted.clear()
         start = bisect_left(self._sorted, prefix)
-        return self._sorted[start : bisect_left(self._sorted, True, start, key=lambda name: not name.startswith(prefix))]
+        return self._sorted[
+            start : bisect_left(self._sorted, True, start, key=lambda name: not name.startswith(prefix))
+        ]

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from affinec.errors import AffinecError, LimitError, SpecError, suggest
 from affinec.frontend.algebra import Algebra
 from affinec.frontend.catalog import Catalog
-from affinec.frontend.limits import MAX_DEPTH, MAX_NAME, Loop, Meter, check_list
+from affinec.frontend.limits import MAX_NAME, Loop, Meter, check_list
 from affinec.frontend.ranks import Ranks, Varying, sample
 from affinec.frontend.syntax import Node
 from affinec.frontend.values import OPERATORS, TYPES, MeshAxis, Place, Ratio, TypeValue, View, shape_text, truth
 
-_SUGGEST_AMONG = 2000
+_SUGGEST_AMONG = 200
+_SETS_KEPT = 16
 
 
 class Choice(NamedTuple):
@@ -36,9 +37,9 @@ class Expressions:
         self.catalog = Catalog(self.meter)
         self.algebra: Any = Algebra(self.meter)
         self.map: Callable[..., Any] = self.ranks.map
-        self.operators = OPERATORS
         self.scope: dict[str, Any] = {}
         self.params: dict[str, Any] = {}
+        self._members: dict[int, tuple[Any, ...]] = {}  # by id: a list, the types of its items, and their set
         self._handlers = {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
         self._handlers |= {kind: self._handlers[kind.lower()] for kind in ("NAME", "NUMBER", "STRING")}
 
@@ -51,6 +52,10 @@ class Expressions:
 
     def uniform(self, value: Any) -> Any:
         return self.ranks.uniform(value)
+
+    def given(self, value: Any) -> Any:
+        """A top-level integer that is read only to size the mesh or place it."""
+        return value
 
     def describe(self, value: Any) -> str:
         if isinstance(value, View):
@@ -120,8 +125,9 @@ class Expressions:
         if node.kind == "NAME":
             return node.value
         text = node.value[0]
-        for hole, after in zip(node.children, node.value[1:], strict=True):
-            text += self._show(self.evaluate(hole), hole) + after
+        for number, hole in enumerate(node.children, 1):
+            value = self.evaluate(hole)
+            text = f"{text}{value if type(value) is int else self._show(value, hole)}{node.value[number]}"
         if len(text) > MAX_NAME:
             raise LimitError(f"this string is over the limit of {MAX_NAME:,} characters", node.at())
         return text
@@ -224,8 +230,8 @@ class Expressions:
 
     def apply(self, sign: str, left: Any, right: Any) -> Any:
         if type(left) is Varying or type(right) is Varying:
-            return self.map(self.operators[sign], left, right)
-        return self.operators[sign](left, right)
+            return self.ranks.map(OPERATORS[sign], left, right)
+        return OPERATORS[sign](left, right)
 
     def _on_unary(self, node: Node) -> Any:
         sign, operand = node.children
@@ -235,7 +241,7 @@ class Expressions:
         first, sign, second = node.children
         left, right = self.evaluate(first), self.evaluate(second)
         if type(left) is int and type(right) is int:
-            return self.operators[sign.value](left, right)
+            return OPERATORS[sign.value](left, right)
         if sign.value == "+" and type(left) is tuple:
             return self.joined(left, self.expect(right, (tuple,), "a list", second))
         if sign.value == "*" and tuple in (type(left), type(right)):
@@ -248,7 +254,7 @@ class Expressions:
 
     def joined(self, left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
         check_list(len(left) + len(right))
-        self.meter.spend((len(left) + len(right)) // 4)
+        self.meter.spend(len(left) + len(right))
         return left + right
 
     def _on_comparison(self, node: Node) -> Any:
@@ -258,7 +264,7 @@ class Expressions:
                 return 0
             right = self.evaluate(operand)
             if relation.kind != "COMPARE":
-                found = self._contains(self.expect(right, (tuple,), "a list", operand), left)
+                found = self.contains(self.expect(right, (tuple,), "a list", operand), left)
                 result = self.apply("==", found, int(relation.kind == "in"))
             elif relation.value in ("==", "!="):
                 result = self.apply(relation.value, self._equal(left, right), 1)
@@ -267,24 +273,47 @@ class Expressions:
             left = right
         return result
 
-    def _contains(self, items: tuple[Any, ...], value: Any) -> Any:
-        self.meter.spend(len(items) // 8)
-        if type(value) is View and self.catalog.name_of(value) is not None and value in items:
-            return 1
+    def contains(self, items: tuple[Any, ...], value: Any) -> Any:
+        kind = type(sample(value))
+        if kind is int or (kind is View and self.catalog.name_of(value) is not None):
+            if id(items) not in self._members:
+                self.meter.spend(len(items) // 2)
+                if len(self._members) == _SETS_KEPT:
+                    self._members.clear()
+                kinds = set(map(type, items))
+                self._members[id(items)] = items, kinds, frozenset(items if kinds <= {int, View} else ())
+            _, kinds, members = self._members[id(items)]
+            if kinds <= {kind}:
+                return self.map(_member, members, value) if type(value) is Varying else _member(members, value)
+        self.meter.spend(4 * len(items))
         found = 0
         for item in items:
             if (found := self.apply("max", found, self._equal(value, item))) == 1:
                 break
         return found
 
-    def _equal(self, left: Any, right: Any, depth: int = 0) -> Any:
-        self.meter.spend(4)
+    def _equal_lists(self, left: tuple[Any, ...], right: tuple[Any, ...]) -> int:
+        waiting, seen = [(left, right)], set()
+        while waiting:
+            left, right = waiting.pop()
+            if len(left) != len(right):
+                return 0
+            self.meter.spend(2 * len(left))
+            for a, b in zip(left, right, strict=True):
+                if type(a) is not tuple or type(b) is not tuple:
+                    if a is not b and not self.is_true(self._equal(a, b)):
+                        return 0
+                elif (id(a), id(b)) not in seen:  # lists may share their items many times over
+                    seen.add((id(a), id(b)))
+                    waiting.append((a, b))
+        return 1
+
+    def _equal(self, left: Any, right: Any) -> Any:
+        if type(left) is int and type(right) is int:
+            return int(left == right)
+        self.meter.spend(8)
         if type(left) is tuple and type(right) is tuple:
-            if depth > MAX_DEPTH:
-                raise LimitError(f"these lists are nested more than {MAX_DEPTH} deep, which is the limit")
-            if left is right or len(left) != len(right):
-                return int(left is right)
-            return int(all(self.is_true(self._equal(a, b, depth + 1)) for a, b in zip(left, right, strict=True)))
+            return self._equal_lists(left, right)
         kinds = {type(sample(left)), type(sample(right))}
         if kinds == {TypeValue} or kinds <= {*self.integers, Ratio}:
             return self.apply("==", left, right)
@@ -341,7 +370,9 @@ class Expressions:
         if skips > 1:
             raise SpecError("an index can have only one `...`")
         if len(subscripts) - skips > count:
-            raise SpecError(f"{len(subscripts) - skips} indices are too many for {self.describe(value)}, which has {count} axes")
+            raise SpecError(
+                f"{len(subscripts) - skips} indices are too many for {self.describe(value)}, which has {count} axes"
+            )
         axis = 0
         for subscript in subscripts:
             if subscript.kind == "slice":
@@ -361,7 +392,7 @@ class Expressions:
             if step == 0:
                 raise SpecError("the step of a slice must not be zero")
             items = items[start:stop:step]
-            self.meter.spend(len(items) // 4)
+            self.meter.spend(len(items))
             return items
         index = self.ranks.narrowed(self.integer(subscripts[0]))
         if type(index) is Varying:
@@ -375,6 +406,10 @@ def _item(items: tuple[Any, ...], index: int) -> Any:
     if not -len(items) <= index < len(items):
         raise SpecError(f"index {index} is out of bounds for a list of {len(items)}")
     return items[index]
+
+
+def _member(members: frozenset[Any], value: Any) -> int:
+    return int(value in members)
 
 
 def _size(form: Any, axis: int) -> int:

@@ -54,7 +54,7 @@ class Form:
         self.storage: Storage | None = storage
         self.rows: dict[int, Rows] | None = None  # by row length, as they are needed
         self._pieces: tuple[Piece, ...] = pieces
-        self._hash = hash((shape, offset, pieces))
+        self._hash = hash((shape, offset, strides, storage, pieces))
 
     def __hash__(self) -> int:
         return self._hash
@@ -137,5 +137,3 @@ def digits_of(shape: Shape, strides: Sequence[int]) -> tuple[tuple[int, int], ..
                 digits.pop()
             digits.append((old, new))
     return tuple(digits) or ((1, 1),)
-
-

@@ -21,7 +21,7 @@ class Layouts(Statements):
     def __init__(self, params: Mapping[str, object] | None) -> None:
         super().__init__(params)
         self._lowering = Lowering(self.meter)
-        self._holders: dict[str, int] = {}  # a bit for each rank that has the buffer
+        self._holders: dict[str, RankSet | int] = {}  # by name: one set of ranks, or the mask of several
         self._building: str | None = None
 
     def finish(self, header: Header, drops: bool) -> Layout:
@@ -32,12 +32,9 @@ class Layouts(Statements):
 
     def run_layout(self, header: Header) -> None:
         outer, self._holders = self.ranks.current, {}
-        numbers = np.arange(len(header.processes))
-        self.ranks.current = everyone = self.ranks.set_of(numbers)
-        self.scope, inner = dict(self.scope), len(numbers)
-        for number, (axis, size) in enumerate(header.mesh):
-            inner //= size
-            self.scope[axis] = MeshAxis(number, size, self.ranks.by_rank(numbers // inner % size))
+        coordinates = self.ranks.enter([size for _, size in header.mesh])
+        axes = {axis: MeshAxis(at, size, coordinates[at]) for at, (axis, size) in enumerate(header.mesh)}
+        self.scope, everyone = self.scope | axes, self.ranks.current
         try:
             self.evaluate(header.node.children[-1])
         except AffinecError as error:
@@ -78,13 +75,17 @@ class Layouts(Statements):
             self._hold(header, name, text, *self.ranks.merge(forms), tensors)
 
     def _hold(self, header: Header, node: Node, name: str, ranks: RankSet, form: Any, tensors: tuple[str, ...]) -> None:
-        holders = self._holders.get(name)
-        if holders and (both := holders & ranks.mask):
+        holders = self._holders.get(name, 0)
+        if isinstance(holders, RankSet):
+            holders = self.ranks.mask(holders)
+        if holders and (both := holders & self.ranks.mask(ranks)):
             rank = (both & -both).bit_length() - 1
             first = next(b for b in header.buffers if b.name == name and b.spread.variant_of(rank) is not None)
             self.ranks.at_fault = rank
-            raise SpecError(f"buffer `{name}` is declared twice", node.at() + labelled(first.span, "first declared here"))
+            raise SpecError(
+                f"buffer `{name}` is declared twice", node.at() + labelled(first.span, "first declared here")
+            )
         if len(header.buffers) == MAX_BUFFERS:
             raise LimitError(f"the layout has more than {MAX_BUFFERS:,} distinct buffers, which is the limit")
-        self._holders[name] = holders | ranks.mask if holders else ranks.mask
+        self._holders[name] = holders | self.ranks.mask(ranks) if holders else ranks
         header.buffers.append(self._lowering.buffer(name, ranks, form, tensors, node.span))

@@ -17,7 +17,7 @@ MAX_PIECES = 1 << 21
 MAX_STEPS = 150_000_000
 
 _CHECK_EVERY = 2_000_000
-_HOPELESS = 10 * MAX_STEPS
+_HOPELESS = 3 * MAX_STEPS
 
 
 def check_list(length: int) -> None:
@@ -53,7 +53,7 @@ class Meter:
     def restart(self) -> None:
         self.steps = 0
         self.loops: list[Loop] = []
-        self._next_check = _CHECK_EVERY
+        self._next_check = min(_CHECK_EVERY, MAX_STEPS)
 
     def spend(self, steps: int) -> None:
         self.steps += steps

@@ -42,7 +42,9 @@ class Lowering:
         dtype, shapes, parts, padding = lowered
         self._meter.spend(10 + 3 * len(parts))
         spread = form.partition.spread if isinstance(form, Varying) else ranks.spread
-        named = tuple([Part(tensors[slot], pieces, base, scale, partial) for slot, pieces, base, scale, partial in parts])
+        named = tuple(
+            [Part(tensors[slot], pieces, base, scale, partial) for slot, pieces, base, scale, partial in parts]
+        )
         return Buffer(name, dtype, spread, shapes, named, padding, span)
 
     def _lower(self, forms: tuple[Form, ...]) -> _Lowered:

@@ -65,7 +65,9 @@ def _parse(source: Source, begin: int, stop: int, *opening: State) -> Node:
         elif not word:
             kind = END
         if count > MAX_TOKENS:
-            raise LimitError(f"the file has more than {MAX_TOKENS:,} tokens, which is the limit", source.at(start, after))
+            raise LimitError(
+                f"the file has more than {MAX_TOKENS:,} tokens, which is the limit", source.at(start, after)
+            )
 
         while True:
             action = state.get(kind)
@@ -188,7 +190,11 @@ def _unexpected(
     found = f"`{word[:40]}`" if kind not in ("_NEWLINE", END) else names[kind]
     if kind == END and start < len(source.text):
         found = "`}`"
-    if brackets and source.text[brackets[-1]] != "{" and (word in _OPENERS or "\n" in source.text[brackets[-1] : start]):
+    if (
+        brackets
+        and source.text[brackets[-1]] != "{"
+        and (word in _OPENERS or "\n" in source.text[brackets[-1] : start])
+    ):
         here += source.at(brackets[-1], brackets[-1], "is still open")
     hint = ""
     if taken == [literals["="]] and values[-1].kind == "NAME":

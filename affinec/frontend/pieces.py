@@ -100,7 +100,7 @@ def rescaled(axes: Axes, old: int, new: int) -> Axes:
 
 
 def restride(logical: int, local: int, axes: Axes, digits: tuple[tuple[int, int], ...]) -> Iterator[Block]:
-    """Moves a block to other local strides. `digits` has the old and new stride of each view axis; the last old is 1."""
+    """Moves a block to other local strides. `digits` has the old and new stride of each axis, down to 1."""
     old, new = digits[0]
     if len(digits) == 1:
         yield logical, local * new, axes if new == 1 else rescaled(axes, 1, new)
@@ -112,7 +112,14 @@ def restride(logical: int, local: int, axes: Axes, digits: tuple[tuple[int, int]
 
 
 def every(logical: int, local: int, axes: Axes, row: int, step: int) -> Iterator[Block | None]:
-    """Keeps every `step`th local row of `row` elements, and closes the gaps. Yields None for each part it throws away."""
+    """Keeps every `step`th local row of `row` elements, and closes the gaps. Yields None for each part it discards."""
+    if axes and axes[0][2] == row and local % row + reach(axes[1:]) < row:
+        extent, stride, _ = axes[0]
+        skip = -(local // row) % step
+        kept = (len(range(skip, extent, step)), stride * step, row)
+        if skip < extent:
+            yield logical + skip * stride, (local // row + skip) // step * row + local % row, (kept, *axes[1:])
+        return
     unit = row * step
     for first, address, across, within in divide(logical, local, axes, unit):
         if address % unit >= row:

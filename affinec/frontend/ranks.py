@@ -6,8 +6,9 @@ distinct combination of its arguments, and is remembered, so the next tensor of 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -21,7 +22,8 @@ from affinec.ir.layout import Spread
 T = TypeVar("T")
 
 _REMEMBERED = 1 << 16
-_STEPS_A_CALL = 4
+_STEPS_A_CALL = 8
+_STEPS_A_CASE = 50
 _RANKS_A_STEP = 8
 
 
@@ -30,13 +32,6 @@ class RankSet:
 
     def __init__(self, ranks: Ints) -> None:
         self.ranks = ranks
-
-    @cached_property
-    def mask(self) -> int:
-        """A bit for each rank."""
-        bits = np.zeros(self.ranks[-1] + 1, dtype=bool)
-        bits[self.ranks] = True
-        return int.from_bytes(np.packbits(bits, bitorder="little").tobytes(), "little")
 
     @cached_property
     def spread(self) -> Spread:
@@ -92,11 +87,12 @@ class Ranks:
         self._sets: dict[bytes, RankSet] = {}
         self._partitions: dict[tuple[RankSet, bytes], Partition] = {}
         self._memory: dict[tuple[Any, ...], Any] = {}
+        self._masks = lru_cache(maxsize=1024)(_mask)
         self.current = self.set_of(ints([0]))
         self.at_fault: int | None = None  # the rank on which an operation raised
 
     def set_of(self, ranks: Ints) -> RankSet:
-        self._meter.spend(_STEPS_A_CALL + len(ranks) // _RANKS_A_STEP)
+        self._meter.spend(_STEPS_A_CASE + len(ranks) // _RANKS_A_STEP)
         return self._sets.setdefault(fingerprint(ranks), RankSet(ranks))
 
     def _remembered(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -107,7 +103,7 @@ class Ranks:
 
     def _partition(self, over: RankSet, *labels: Ints) -> tuple[Partition, Ints]:
         """The partition by equal labels, and the place of each class's first rank."""
-        self._meter.spend(100 + len(over.ranks) * len(labels) // 2)
+        self._meter.spend(4 * _STEPS_A_CASE + len(over.ranks) * len(labels) // 2)
         numbers, firsts = distinct(*labels)
         order = np.argsort(firsts)
         classes = np.argsort(order)[numbers]
@@ -131,10 +127,14 @@ class Ranks:
             partition = self._remembered(self._coarser, partition, numbers)
         return Varying(partition, tuple(known))
 
-    def by_rank(self, values: Ints) -> Any:
-        """The value that is `values[i]` on the ith current rank."""
-        partition, firsts = self._partition(self.current, values)
-        return self._varying(partition, values[firsts].tolist())
+    def enter(self, mesh: Sequence[int]) -> list[Any]:
+        """Makes all the ranks of a mesh current, and returns their coordinate on each axis."""
+        numbers = np.arange(inner := math.prod(mesh))
+        self.current, coordinates = self.set_of(numbers), []
+        for size in mesh:
+            inner //= size
+            coordinates.append(self._varying(self._partition(self.current, numbers // inner % size)[0], range(size)))
+        return coordinates
 
     def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Applies a pure function on each current rank."""
@@ -143,11 +143,8 @@ class Ranks:
         if result is None:
             if len(self._memory) > _REMEMBERED:
                 self._memory.clear()
-            if Varying in map(type, arguments):
-                result = self._map_classes(function, arguments)
-            else:
-                result = function(*arguments)
-            self._memory[key] = result
+            varies = Varying in map(type, arguments)
+            result = self._memory[key] = self._map_classes(function, arguments) if varies else function(*arguments)
         return result
 
     def _map_classes(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -178,6 +175,11 @@ class Ranks:
             raise Fork(value.partition)
         return value
 
+    def mask(self, ranks: RankSet) -> int:
+        """A bit for each rank of the set."""
+        self._meter.spend(int(ranks.ranks[-1]) // 1024)
+        return self._masks(ranks)
+
     def _classes(self, partition: Partition) -> list[RankSet]:
         ranks = partition.over.ranks[np.argsort(partition.classes, kind="stable")]
         return [self.set_of(part) for part in np.split(ranks, np.cumsum(np.bincount(partition.classes))[:-1])]
@@ -192,7 +194,7 @@ class Ranks:
                 results.append((self.current, evaluate(*arguments)))
             except Fork as fork:
                 classes = self._remembered(self._classes, fork.partition)
-                self._meter.spend(20 * len(classes))
+                self._meter.spend(_STEPS_A_CASE * len(classes))
                 waiting += reversed(classes)
         self.current = outer
         return results
@@ -220,6 +222,12 @@ class Ranks:
         merged = self.map(_same, Varying(union, tuple(values)))
         self.current = outer
         return union.over, merged
+
+
+def _mask(ranks: RankSet) -> int:
+    bits = np.zeros(ranks.ranks[-1] + 1, dtype=bool)
+    bits[ranks.ranks] = True
+    return int.from_bytes(np.packbits(bits, bitorder="little").tobytes(), "little")
 
 
 def _same(value: T) -> T:

@@ -187,9 +187,9 @@ class _OneRank(Statements):
         position = np.unravel_index(rank, [size for _, size in header.mesh] or [1])
         axes = {axis: MeshAxis(at, size, int(position[at])) for at, (axis, size) in enumerate(header.mesh)}
         self.scope = self.scope | axes
-        self._statements = statements = []
+        self._statements = []
         self.evaluate(header.node.children[-1])
-        for name, view, scope in statements:
+        for name, view, scope in self._statements:
             self._enter(header)
             self.scope = scope
             array = self.view(view).form

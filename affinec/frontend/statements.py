@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,9 @@ class Statements(Calls):
         try:
             self._run(tree.children)
         except RecursionError:
-            raise LimitError("blocks, imports and expressions are nested too deep for Python's stack", tree.at()) from None
+            raise LimitError(
+                "blocks, imports and expressions are nested too deep for Python's stack", tree.at()
+            ) from None
         self._check_overrides({})
 
     def ends(self, source: Source) -> tuple[Header, Header]:
@@ -132,20 +135,27 @@ class Statements(Calls):
         name, expression = node.children
         cases = self.ranks.cases(lambda: self.mesh_axis(expression) or self.evaluate(expression))
         self.meter.spend(len(self.scope) // 16)
-        self.scope = {**self.scope, name.value: cases[0][1] if len(cases) == 1 else self._merged(cases)}
+        self.scope = {**self.scope, name.value: cases[0][1] if len(cases) == 1 else self.merged(cases)}
 
-    def _merged(self, cases: list[tuple[RankSet, Any]]) -> Any:
+    def merged(self, cases: list[tuple[RankSet, Any]]) -> Any:
+        """One value for a `let` that was evaluated apart for several sets of ranks."""
         values = [value for _, value in cases]
         if all(type(sample(value)) is int for value in values):
             return self.ranks.merge(cases)[1]
-        if all(type(value) is View for value in values) and len(set(map(family, values))) == 1:
+        nameless = all(type(value) is View and self.catalog.name_of(value) is None for value in values)
+        if nameless and len(set(map(family, values))) == 1:
             return View(self.ranks.merge([(ranks, view.form) for ranks, view in cases])[1], values[0].tensors)
-        return Choice(self.ranks.merge([(ranks, number) for number, (ranks, _) in enumerate(cases)])[1], values)
+        return self.choice(cases)
+
+    def choice(self, cases: list[tuple[RankSet, Any]]) -> Choice:
+        which = self.ranks.merge([(ranks, number) for number, (ranks, _) in enumerate(cases)])[1]
+        return Choice(which, [value for _, value in cases])
 
     def _on_for(self, node: Node) -> None:
         name, items, body = node.children
         scope, outer = self.scope, self.ranks.current
-        for self.ranks.current, values in self.ranks.cases(self.items, items):
+        for ranks, values in self.ranks.cases(self.items, items):
+            self.ranks.current = ranks
             for _ in self.iterate(name.value, values, body.size):
                 self._on_block(body)
             self.scope = scope
@@ -191,8 +201,11 @@ class Statements(Calls):
         if given is not None and (type(given) is TypeValue) != (type(value) is TypeValue):
             kind = "a dtype" if type(value) is TypeValue else "an integer"
             raise SpecError(f"param `{name.value}` is {kind}, but was given {self.describe(given)}", name.at())
-        self.params[name.value] = value if given is None else given
         self.unit.declared[name.value] = name
+        self.bind_param(name.value, value if given is None else given)
+
+    def bind_param(self, name: str, value: Any) -> None:
+        self.params[name] = value
 
     def name(self, node: Node) -> str:
         name = self.text(node)
@@ -238,11 +251,11 @@ class Statements(Calls):
         mesh = {}
         for axis, (_, size) in self._bindings(axes, "mesh axis").items():
             mesh[axis] = self.integer(size)
-            if mesh[axis] < 1:
+            if self.given(mesh[axis]) < 1:
                 raise SpecError(f"the size of mesh axis `{axis}` must be positive, not {mesh[axis]}", size.at())
         if len(mesh) > MAX_AXES:
             raise LimitError(f"a mesh of {len(mesh)} axes is over the limit of {MAX_AXES}", axes.at())
-        count = math.prod(map(self.uniform, mesh.values()))
+        count = math.prod(map(self.given, mesh.values()))
         if count > MAX_PROCESSES:
             raise LimitError(f"a mesh of {count:,} ranks is over the limit of {MAX_PROCESSES:,}", axes.at())
         self.meter.spend(count)
@@ -255,7 +268,7 @@ class Statements(Calls):
     def _processes(self, node: Node, count: int) -> tuple[int, ...]:
         given = 0 if node.kind == "nothing" else self.evaluate(node)
         listed = given if type(given) is tuple else (given,)
-        processes = tuple(self.uniform(self.expect(item, self.integers, "a process number", node)) for item in listed)
+        processes = tuple(self.given(self.expect(item, self.integers, "a process number", node)) for item in listed)
         if type(given) is not tuple:
             processes = tuple(range(processes[0], processes[0] + count))
         if len(processes) != count:
@@ -265,14 +278,15 @@ class Statements(Calls):
         if max(processes) >= MAX_PROCESSES:
             raise LimitError(f"process {max(processes):,} is over the limit of {MAX_PROCESSES - 1:,}", node.at())
         if len(set(processes)) < count:
-            ordered = sorted(processes)
-            twice = next(a for a, b in zip(ordered, ordered[1:], strict=False) if a == b)
+            twice = next(a for a, b in pairwise(sorted(processes)) if a == b)
             raise SpecError(f"process {twice} is listed twice; a process is one rank of a layout", node.at())
         return processes
 
     def _locate(self, node: Node) -> tuple[Path, str]:
         """The file that an import names, and what to call it."""
-        name = self.name(node)
+        (_, name), *others = self.ranks.cases(self.name, node)
+        if others:
+            raise SpecError("the name of an imported file must not depend on the rank", node.at())
         if name.startswith(_SHIPPED):
             shipped = {path.stem: path for path in _PRESETS.glob("*.shard")}
             stem = name.removeprefix(_SHIPPED)

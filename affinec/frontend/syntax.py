@@ -40,7 +40,7 @@ class Source:
 class Node:
     """`value` is the text of a name or operator, the integer of a number, or the text around the holes of a string."""
 
-    __slots__ = ("children", "depth", "end", "kind", "size", "source", "start", "value")
+    __slots__ = ("_span", "children", "depth", "end", "kind", "size", "source", "start", "value")
 
     def __init__(
         self, kind: str, source: Source, start: int, end: int, children: Sequence[Node] = (), value: Any = None
@@ -51,6 +51,7 @@ class Node:
         self.end = end
         self.children = children
         self.value = value
+        self._span: Span | None = None
         size = depth = 0
         for child in children:
             size += child.size
@@ -63,7 +64,8 @@ class Node:
 
     @property
     def span(self) -> Span:
-        return self.source.span(self.start, self.end)
+        self._span = self._span or self.source.span(self.start, self.end)
+        return self._span
 
     @property
     def text(self) -> str:

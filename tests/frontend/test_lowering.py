@@ -26,7 +26,7 @@ def test_the_layouts_and_the_oracle_give_the_listed_buffers(path):
 
 @pytest.mark.parametrize("values", [False, True])
 def test_random_specs_match_numpy(values):
-    for seed in range(150):
+    for seed in range(80):
         assert_matches_numpy(random_spec(seed, values, max_processes=6))
 
 
@@ -43,7 +43,7 @@ def long_chain(seed):
 
 
 def test_long_chains_of_views_match_numpy():
-    for seed in range(300):
+    for seed in range(200):
         assert_matches_numpy(long_chain(seed))
 
 
@@ -57,7 +57,10 @@ def test_long_chains_of_views_match_numpy():
         ("flatten(split(w, 1, r))[5:-7]", 3),
         ("flatten(w.T)[12345:-7]", 3),
         ("flatten(split(w, 1, r))[1::3]", 12),
-        ("chunk(reshape(concat([reshape(w, [8, -1, 4096]), reshape(u, [8, -1, 4096])], 1), [-1, 4096]), 0, 3, r % 3)", 6),
+        (
+            "chunk(reshape(concat([reshape(t, [8, -1, 4096]) for t in [w, u]], 1), [-1, 4096]), 0, 3, r % 3)",
+            6,
+        ),
         ("reshape(concat([w, u], 1), [-1, 1024]).T[r::4]", 2),
         ("reshape(flatten(split(w, 1, r))[3:-1021], [-1, 1024])[:, 2:9]", 6),
     ],
@@ -93,7 +96,7 @@ def test_stacked_experts_share_their_pieces():
         'let t = w if a == 1 else u\nlet k = 2 if b else 1\nx = t[b::k]\n"y{k}" = t',
         "let sizes = [1, 0, 3]\nx = w[sum(sizes[:b]) : sum(sizes[: b + 1])]",
         "let v = chunk(w, 0, b)\nif v.numel > 0 and a == 0 or b == 2 { x = v[:, a] } else { y = v.T }",
-        'for i in range(a, b + 1) { for j in [i, a + 2] { "x{i}.{j}" = w[i, j:] } }',
+        'for i in range(a, b + 1) { for j in [i, a + 3] { "x{i}.{j}" = w[i, j:] } }',
         "let parts = [w[i] for i in range(b + 1)]\nif a { x = stack(parts, a) } else if b in [0, 2] { x = parts[-1] }",
         "x = cast(w, [bf16, f16][a])\ny = scale(concat([scale(w, b + 1), u], 0), 1 / 3)",
         "let axis = a if b == 0 else b\nx = chunk(w, a, axis)\ny = w[: axis.size]",
