@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from affinec.geometry.columns import Bools, Ints, ceildiv, changes, expand, ints, sort_key
+from affinec.geometry.columns import Bools, Ints, ceildiv, changes, expand, ints, order_by, sort_key
 from affinec.geometry.meter import Meter
 
 _GROWTH = 4  # how many times its boxes one cut may make of a slab...
@@ -122,9 +122,9 @@ def _cut(slabs: _Slabs, uneven: Bools, meter: Meter) -> _Slabs:
     order = np.argsort(event, kind="stable")
     rows, event = rows[order], event[order]
     lo, hi = slabs.lo.take(rows, 1), slabs.hi.take(rows, 1)
-    axis, index = along[slab[rows]], np.arange(len(rows))
-    lo[axis, index] = position[np.maximum(event, opens[rows])]
-    hi[axis, index] = position[np.minimum(event + skip[rows], closes[rows])]
+    cut = along[slab[rows]] * len(rows) + np.arange(len(rows))  # each box's place on the axis of its cut
+    np.put(lo, cut, position[np.maximum(event, opens[rows])])
+    np.put(hi, cut, position[np.minimum(event + skip[rows], closes[rows])])
     return _Slabs(changes(event), slabs.box[rows], lo, hi)
 
 
@@ -143,9 +143,19 @@ def _with_an_axis(corner: Ints, value: int) -> Ints:
     return corner if corner.shape[1] else np.full((len(corner), 1), value)
 
 
+def _in_a_row(lo: Ints, hi: Ints, group: Ints) -> bool:
+    """Whether the intervals of each group are disjoint, as those of most buffers' pieces are on the first axis."""
+    order = order_by(group, lo)
+    return bool((changes(group[order])[1:] | (hi[order[:-1]] <= lo[order[1:]])).all())
+
+
 def find_overlap(lo: Ints, hi: Ints, meter: Meter | None = None, group: Ints | None = None) -> tuple[int, int] | None:
     """Two boxes of one group that overlap, the earlier first."""
-    for cells in sweep(_with_an_axis(lo, 0), _with_an_axis(hi, 1), meter or Meter(), group):
+    lo, hi, meter = _with_an_axis(lo, 0), _with_an_axis(hi, 1), meter or Meter()
+    if _in_a_row(lo[:, 0], hi[:, 0], np.zeros(len(lo), np.int64) if group is None else group):
+        meter.compare(len(lo), "sweeping")
+        return None
+    for cells in sweep(lo, hi, meter, group):
         if len(cells.boxes) > len(cells.counts):
             shared = int(np.argmax(cells.counts > 1))  # every cell before it has one box
             return int(cells.boxes[shared]), int(cells.boxes[shared + 1])

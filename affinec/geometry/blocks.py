@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from affinec.geometry.columns import Bools, Ints, expand, ints
+from affinec.geometry.columns import Bools, Ints, all_in_row, expand, ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,10 @@ class Blocks:
 
     def last(self, space: int) -> Ints:
         """The address of each block's last element."""
-        return self.offset[:, space] + ((self.shape - 1) * self.strides[:, space]).sum(axis=1)
+        last = self.offset[:, space].copy()
+        for axis in range(self.axes):
+            last += (self.shape[:, axis] - 1) * self.strides[:, space, axis]
+        return last
 
     def only(self, *spaces: int) -> Blocks:
         return Blocks(self.shape, self.offset[:, list(spaces)], self.strides[:, list(spaces)])
@@ -107,28 +110,44 @@ def dense_strides(shape: Ints) -> Ints:
 
 
 def _permuted(blocks: Blocks, order: Ints) -> Blocks:
-    shape = np.take_along_axis(blocks.shape, order, axis=1)
-    return Blocks(shape, blocks.offset, np.take_along_axis(blocks.strides, order[:, None, :], axis=2))
+    count, spaces, axes = blocks.strides.shape
+    first = np.arange(0, count * axes, axes)[:, None]
+    strides = np.empty((count, spaces, axes), dtype=np.int64)
+    for space in range(spaces):
+        strides[:, space] = blocks.strides[:, space].take(first + order)
+    return Blocks(blocks.shape.take(first + order), blocks.offset, strides)
 
 
 def sort_axes(blocks: Blocks, space: int) -> Blocks:
-    """Orders each block's axes by falling stride in `space`. This changes the order of its elements."""
+    """Orders each block's axes by falling stride in `space`. This changes the order of its elements.
+
+    An axis of extent 1 may end up anywhere.
+    """
     strides = blocks.strides[:, space]
-    if (strides[:, 1:] <= strides[:, :-1]).all():
-        return blocks
-    return _permuted(blocks, np.argsort(-strides, axis=1, kind="stable"))
+    inner = np.zeros(len(blocks), dtype=np.int64)  # the largest stride so far
+    for axis in range(blocks.axes - 1, -1, -1):
+        real = blocks.shape[:, axis] != 1
+        if (real & (strides[:, axis] < inner)).any():
+            return _permuted(blocks, np.argsort(-strides, axis=1, kind="stable"))
+        np.copyto(inner, strides[:, axis], where=real)
+    return blocks
 
 
 def _squeezed(blocks: Blocks) -> Blocks:
-    """Moves the axes of extent 1 outwards, and drops those that no block needs."""
-    real = blocks.shape != 1
-    if (real[:, :-1] > real[:, 1:]).any():
-        blocks = _permuted(blocks, np.argsort(real, axis=1, kind="stable"))
+    """Moves the axes of extent 1 outwards, and drops those that no block needs. Shape and strides are copied."""
+    real = np.ascontiguousarray(blocks.shape.T) != 1
+    used = np.flatnonzero(real.any(axis=1)) if real.any() else ints([0])
+    real = real[used]
+    if len(used) < blocks.axes:
+        blocks = Blocks(blocks.shape[:, used], blocks.offset, blocks.strides[:, :, used])
     unused = 0
-    while unused < blocks.axes - 1 and (blocks.shape[:, unused] == 1).all():
-        unused += 1
-    shape = blocks.shape[:, unused:].copy()
-    return Blocks(shape, blocks.offset, blocks.strides[:, :, unused:] * (shape != 1)[:, None, :])
+    if (real[:-1] > real[1:]).any():
+        blocks = _permuted(blocks, np.argsort(real.T, axis=1, kind="stable"))
+        unused = len(real) - int(real.sum(axis=0).max())
+    shape, strides = blocks.shape[:, unused:].copy(), blocks.strides[:, :, unused:].copy()
+    if not real.all():
+        strides *= (shape != 1)[:, None, :]
+    return Blocks(shape, blocks.offset, strides)
 
 
 def merge_axes(blocks: Blocks) -> Blocks:
@@ -138,7 +157,7 @@ def merge_axes(blocks: Blocks) -> Blocks:
     merged = False
     for outer in range(blocks.axes - 1):
         inner = outer + 1
-        joins = (strides[:, :, outer] == strides[:, :, inner] * shape[:, inner, None]).all(axis=1)
+        joins = all_in_row(strides[:, :, outer] == strides[:, :, inner] * shape[:, inner, None])
         joins &= shape[:, outer] != 1
         if joins.any():
             merged = True

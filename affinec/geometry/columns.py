@@ -50,6 +50,11 @@ def changes(*columns: NDArray[Any]) -> Bools:
     return changed
 
 
+def all_in_row(table: Bools) -> Bools:
+    """`table.all(axis=1)`, which NumPy is slow at when rows are short."""
+    return np.logical_and.reduce(np.ascontiguousarray(table.T))
+
+
 def dense_ranks(key: Ints) -> Ints:
     """Numbers the distinct values from 0, in ascending order."""
     order = np.argsort(key, kind="stable")
@@ -64,7 +69,7 @@ def sort_key(columns: Sequence[NDArray[Any]]) -> Ints:
     if not len(key):
         return key
     extent = 1
-    for column in columns:
+    for column in map(np.ascontiguousarray, columns):
         low = int(column.min())
         width = int(column.max()) - low + 1
         if width == 1:

@@ -17,20 +17,27 @@ def fold(blocks: Blocks, key: Ints, weights: list[int], meter: Meter) -> tuple[I
     Every element keeps its address in every space. Returns for each result the row of one block in it, and the results.
     """
     rows = np.arange(len(blocks))
-    if len(np.unique(key)) == len(key):
+    if _all_differ(key):
         return rows, merge_axes(blocks)
-    for level, weight in enumerate(weights):
+    # While the axes still line up with the digits, undo the cuts that the sweep made.
+    for level, weight in enumerate(weights if len(weights) > 1 else ()):
         kept, blocks = _join(blocks, key[rows], blocks.axes - 1 - level, meter, weight)
         rows = rows[kept]
     while True:
         before = len(blocks)
         blocks = merge_axes(sort_axes(blocks, 0))
+        if _all_differ(key[rows]):
+            return rows, blocks
         blocks = blocks.widened(min(blocks.axes + 1, _MAX_STACKED_AXES))
         for axis in range(blocks.axes - 1, -1, -1):
             kept, blocks = _join(blocks, key[rows], axis, meter)
             rows = rows[kept]
         if len(blocks) == before:
             return rows, merge_axes(blocks)
+
+
+def _all_differ(key: Ints) -> bool:
+    return bool(changes(np.sort(key)).all())
 
 
 def _join(blocks: Blocks, key: Ints, axis: int, meter: Meter, step: int | None = None) -> tuple[Ints, Blocks]:
@@ -40,27 +47,29 @@ def _join(blocks: Blocks, key: Ints, axis: int, meter: Meter, step: int | None =
     for other in range(blocks.axes):
         if other != axis:
             real = blocks.shape[:, other] > 1
-            alike += [blocks.shape[:, other], *(blocks.strides[:, :, other] * real[:, None]).T]
+            if real.any():
+                alike += [blocks.shape[:, other], *(stride * real for stride in blocks.strides[:, :, other].T)]
     kind = sort_key(alike)
     order = order_by(kind, blocks.offset[:, 0])
-    offset, extent, stride = blocks.offset[order], blocks.shape[order, axis], blocks.strides[order, :, axis]
+    extent = blocks.shape[:, axis].take(order)
+    offset, stride = blocks.offset.T.take(order, 1), blocks.strides[:, :, axis].T.take(order, 1)  # [space, block]
 
     # Link i joins the last slice of block i to the first of block i + 1.
-    gap = offset[1:] - offset[:-1] - (extent[:-1, None] - 1) * stride[:-1]
-    linked = ~changes(kind[order])[1:] & (gap >= 0).all(axis=1)
-    linked &= (extent[:-1] == 1) | (stride[:-1] == gap).all(axis=1)
-    linked &= (extent[1:] == 1) | (stride[1:] == gap).all(axis=1)
+    gap = offset[:, 1:] - offset[:, :-1] - (extent[:-1] - 1) * stride[:, :-1]
+    linked = ~changes(kind[order])[1:] & (gap >= 0).all(axis=0)
+    linked &= (extent[:-1] == 1) | (stride[:, :-1] == gap).all(axis=0)
+    linked &= (extent[1:] == 1) | (stride[:, 1:] == gap).all(axis=0)
     if step is not None:
-        linked &= gap[:, 0] == step
+        linked &= gap[0] == step
     if not linked.any():
         return np.arange(len(blocks)), blocks
-    linked[1:] &= ~_every_other(linked[1:] & linked[:-1] & (gap[1:] != gap[:-1]).any(axis=1))
+    linked[1:] &= ~_every_other(linked[1:] & linked[:-1] & (gap[:, 1:] != gap[:, :-1]).any(axis=0))
 
     heads = np.flatnonzero(np.concatenate(([True], ~linked)))
     joined = blocks[order[heads]]
     joined.shape[:, axis] = np.add.reduceat(extent, heads)
     grown = np.flatnonzero(np.append(linked, False)[heads])
-    joined.strides[grown, :, axis] = gap[heads[grown]]
+    joined.strides[grown, :, axis] = gap.T[heads[grown]]
     return order[heads], joined
 
 

@@ -95,6 +95,8 @@ def _is_integer(value: object) -> bool:
 
 
 def _integers(values: Any, what: str) -> list[int]:
+    if type(values) is list and countOf(map(type, values), int) == len(values):
+        return [*values]
     if not isinstance(values, list | tuple) or not all(map(_is_integer, values)):
         raise _wrong(what, "a list of integers", values)
     return [int(value) for value in values]
@@ -164,16 +166,23 @@ def _require(condition: bool) -> None:
         raise ValueError
 
 
-def _flat(lists: Sequence[Any], length: int | None = None) -> list[Any]:
-    """The items of lists or tuples, which must all have the length if one is given."""
+def _flat(lists: Sequence[Any], length: int) -> list[Any]:
+    """The items of lists or tuples, which must all have the length."""
     _require(countOf(map(type, lists), list) == len(lists) or {list, tuple}.issuperset(map(type, lists)))
-    _require(length is None or countOf(map(len, lists), length) == len(lists))
+    _require(countOf(map(len, lists), length) == len(lists))
     return reduce(iadd, lists, [])
 
 
-def _array(values: list[Any]) -> Ints:
+def _array(values: Sequence[Any]) -> Ints:
     _require(countOf(map(type, values), int) == len(values))
     return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+
+
+def _matrix(lists: list[Any], length: int) -> Ints:
+    """A row for each list, or just one if they are all equal, as the strides of a map mostly are."""
+    if lists[0] == lists[-1] and lists.count(lists[0]) == len(lists):
+        lists = lists[:1]
+    return _array(_flat(lists, length)).reshape(-1, length)
 
 
 class _Reader:
@@ -190,11 +199,12 @@ class _Reader:
         shapes, sources, dests, locations = (list(map(itemgetter(key), pieces)) for key in _PIECE_KEYS)
         axes = len(shapes[0])
         _require(1 <= axes <= _MAX_AXES)
-        sides = _flat(sources + dests, 2)
-        values = _array(sides[::2] + _flat(shapes + sides[1::2], axes))
         rows = np.zeros((count, _SHAPE + 3 * axes), np.int64)
-        rows[:, _OFFSETS:_SHAPE] = values[: 2 * count].reshape(2, count).T
-        rows[:, _SHAPE:] = values[2 * count :].reshape(3, count, axes).swapaxes(0, 1).reshape(count, -1)
+        rows[:, _SHAPE : _SHAPE + axes] = _matrix(shapes, axes)
+        for space, sides in enumerate((sources, dests)):
+            items, strides = _flat(sides, 2), _SHAPE + (space + 1) * axes
+            rows[:, _OFFSETS + space] = _array(items[::2])
+            rows[:, strides : strides + axes] = _matrix(items[1::2], axes)
         rows[:, _LOCATIONS] = self._location_numbers(locations)
         extra_keys = sum(map(len, pieces)) - count * len(_PIECE_KEYS)
         if extra_keys:
@@ -207,9 +217,7 @@ class _Reader:
 
     def _location_numbers(self, locations: list[Any]) -> Ints:
         """Neighbours mostly name the same ranks, so only the first of each run is looked up."""
-        ranks = _flat(locations)
-        _require(countOf(map(type, ranks), int) == len(ranks))
-        runs = [(ranks, len(list(run))) for ranks, run in groupby(locations)]
+        runs = [(_integers(ranks, ""), len(list(run))) for ranks, run in groupby(locations)]
         numbers = [self.locations.setdefault(frozenset(ranks), len(self.locations)) for ranks, _ in runs]
         return np.repeat(numbers, [length for _, length in runs])
 
