@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
 
+from affinec.runtime.control import Control
 from affinec.runtime.engines.host import HostEngine
 from affinec.runtime.engines.table import Engine
 
 HOST = "cpu"
+
+_SPIN, _LOOK = 2e-3, 1e-3  # seconds: a GPU is polled without a pause at first, and then at this interval
 
 
 class Device(Protocol):
@@ -25,6 +29,9 @@ class Device(Protocol):
 
     def current_stream(self) -> Any:
         """Where the calling thread's work is queued."""
+
+    def side_stream(self) -> Any:
+        """A stream of this object's own. What is queued on it follows the calling thread's work so far."""
 
     def using(self, stream: Any) -> AbstractContextManager[Any]:
         """Makes this the calling thread's device, and queues its work on `stream`."""
@@ -56,6 +63,8 @@ class HostDevice:
     def current_stream(self) -> None:
         return None
 
+    side_stream = current_stream
+
     def using(self, stream: Any) -> AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
@@ -69,6 +78,19 @@ class HostDevice:
 
     def synchronize(self) -> None:
         return None
+
+
+def wait_for_marks(control: Control, marks: Sequence[tuple[Device, Any]]) -> None:
+    """Waits for GPUs while watching the peers. A GPU can hang while its process lives, so this has a deadline too."""
+    start = time.monotonic()
+
+    def reached() -> bool:
+        return all(device.reached(mark) for device, mark in marks)
+
+    control.wait(lambda: reached() or time.monotonic() > start + _SPIN, 0)
+    control.wait(lambda: reached() or time.monotonic() > start + control.timeout, _LOOK)
+    if not reached():
+        control.suspect([], f"the GPU work of process {control.process} did not finish within {control.timeout:g} s")
 
 
 def device_name(tensor: torch.Tensor) -> str:

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 
 from affinec.runtime.binding import Binding, Steps
 from affinec.runtime.control import Control
-from affinec.runtime.devices import HOST
+from affinec.runtime.devices import HOST, wait_for_marks
 from affinec.runtime.wiring import Wiring
 from affinec.schedule.turns import Turns
-
-_GPU_LOOK = 1e-3
 
 
 class Span(NamedTuple):
@@ -34,7 +32,7 @@ class Pipeline:
         self._ahead: list[bool] = (~turns.waits & (depth > 1)).tolist()
         self._gpus = [device for device in dict.fromkeys(wiring.devices) if device.name != HOST]
         # NCCL is ordered on the stream. Any other transport reads and writes staging from the host.
-        self._settled = [] if wiring.on_nccl else self._gpus
+        self._nccl, self._settled = wiring.nccl, [] if wiring.nccl else self._gpus
         self._mark: Callable[[], Any] = time.perf_counter
         self._spans: list[Span] = []
         self._local_done = 0
@@ -43,8 +41,8 @@ class Pipeline:
         """Returns the bytes sent, the bytes received and the turns taken. `mark` tells the time for `spans`."""
         self._spans, self._mark, self._local_done = spans, mark, 0
         binding, count = self._binding, len(self._ahead)
-        if self._transports:
-            self._settle()
+        if self._transports and self._settled:
+            self._drain()  # the caller's own work, which may take long or hang on a peer that has died
         for step in range(binding.bounce.count):
             self._step("local", binding.bounce, step)
             self._settle()
@@ -67,6 +65,8 @@ class Pipeline:
             for step in range(steps.count):
                 self._step("local", steps, step)
         self._drain()
+        if self._nccl:
+            self._nccl.check()
         return sent, received, turns
 
     def _step(self, phase: str, steps: Steps, step: int, turn: int = -1) -> None:
@@ -113,7 +113,6 @@ class Pipeline:
             device.synchronize()
 
     def _drain(self) -> None:
-        """Waits for the GPUs once, at the end, while watching the peers."""
+        """Waits for the GPUs while watching the peers."""
         if self._gpus:
-            marks = [(device, device.mark()) for device in self._gpus]
-            self._control.wait(lambda: all(device.reached(mark) for device, mark in marks), _GPU_LOOK)
+            wait_for_marks(self._control, [(device, device.mark()) for device in self._gpus])

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -35,6 +35,7 @@ from affinec.schedule.turns import turns_of
 Buffers = Mapping[str, torch.Tensor]
 
 _handle_ids = itertools.count(1)
+_GPU_GRACE = 5.0
 
 
 class Handle:
@@ -136,7 +137,7 @@ class Transfer:
         return Holdings(self.program, self.schedule, self._turns, *sides)
 
     def _bind(self, holdings: Holdings) -> None:
-        with self._on_streams(self._streams()):
+        with self._on_streams(self._streams(aside=False)):
             self._binding = self._wiring.bind(holdings)
         self._pipeline = Pipeline(self._control, self._wiring, self._binding, self._turns, self.program.whole.depth)
         self._holdings = holdings
@@ -159,16 +160,19 @@ class Transfer:
 
     def run(self, verify: bool = False) -> TransferStats:
         """Fills the targets. Every process of the group calls it. With `verify`, checksums prove that all arrived."""
-        return self._run(verify, self._streams())
+        return self._run(verify, self._streams(aside=False))
 
     def start(self, verify: bool = False) -> Handle:
         """Like `run`, on a thread of the transfer's. Leave the buffers alone until the handle is done."""
         self._check_usable()
-        return Handle(self._worker.submit(self._run, verify, self._streams()))
+        return Handle(self._worker.submit(self._run, verify, self._streams(aside=True)))
 
-    def _streams(self) -> list[tuple[Any, Any]]:
+    def _streams(self, aside: bool) -> list[tuple[Any, Any]]:
+        """NCCL makes a stream wait for peers, so two transfers on one stream could deadlock. Each takes its own."""
         self._check_usable()
-        return [(device, device.current_stream()) for device in self._wiring.devices if device.name != HOST]
+        aside = aside or bool(self._wiring.nccl)
+        gpus = [device for device in dict.fromkeys(self._wiring.devices) if device.name != HOST]
+        return [(device, device.side_stream() if aside else device.current_stream()) for device in gpus]
 
     @staticmethod
     @contextlib.contextmanager
@@ -192,13 +196,13 @@ class Transfer:
             except Mismatch:
                 raise
             except TransferError as error:
-                self._give_up(error)
+                self._give_up(error, streams if self._touched else ())
                 state = "the targets may be partly written" if self._touched else "no target was touched"
                 raise TransferError(
                     f"{error.message}; {state}", processes=error.processes, targets_touched=self._touched
                 ) from None
             except BaseException as error:
-                self._give_up(error)
+                self._give_up(error, streams if self._touched else ())
                 raise
             refuse(faults)
             raise AssertionError
@@ -247,7 +251,7 @@ class Transfer:
         if self._unusable:
             raise TransferError(self._unusable.message, help=self._unusable.help, processes=self._unusable.processes)
 
-    def _give_up(self, error: BaseException) -> None:
+    def _give_up(self, error: BaseException, streams: Sequence[tuple[Any, Any]] = ()) -> None:
         """Tells the peers, and stops all that could still write to a buffer."""
         if isinstance(error, TransferError):
             processes, reason = error.processes, error.message
@@ -256,6 +260,13 @@ class Transfer:
         self._control.announce(processes, reason)
         self._unusable = TransferError(f"the transfer has failed: {reason}", help="prepare anew", processes=processes)
         self._release()
+        # Queued kernels cannot be taken back. The wait is short, as they may be behind work that will never end.
+        deadline = time.monotonic() + min(self._control.timeout, _GPU_GRACE)
+        for device, stream in streams:
+            with contextlib.suppress(RuntimeError), device.using(stream):
+                mark = device.mark()
+                while not device.reached(mark) and time.monotonic() < deadline:
+                    time.sleep(1e-3)
 
     def close(self) -> None:
         """Waits for the runs that were started, and frees the staging and the connections. It needs no peer."""

@@ -19,6 +19,7 @@ from affinec.runtime.devices import HOST, Device, open_device
 from affinec.runtime.rendezvous import Meeting
 from affinec.runtime.transports.base import GroupTransport, Parcel, Transport
 from affinec.runtime.transports.gloo import GlooTransport
+from affinec.runtime.transports.nccl import NcclTransport
 from affinec.runtime.transports.shm import SharedArena, ShmTransport
 from affinec.schedule.process import RECEIVE, SEND
 from affinec.schedule.turns import lay_out_arena
@@ -88,7 +89,7 @@ class Wiring:
         self._control, self._resources = control, resources
         self._mine, self._turns = holdings.mine, holdings.turns
         self.transports: list[Transport] = []
-        self.on_nccl = False
+        self.nccl: NcclTransport | None = None
         self.devices: tuple[Device, Device]
         self.arena = torch.empty(0, dtype=torch.uint8, device=HOST)
         self._group: GroupTransport | None = None
@@ -135,9 +136,7 @@ class Wiring:
             return
         store = dist.PrefixStore(f"affinec/{meeting.nonce}", group.get_group_store())
         if transport in ("auto", "nccl") and own_gpus:
-            from affinec.runtime.transports.nccl import NcclTransport
-
-            self._group, self.on_nccl = NcclTransport(control, store, members, self.devices[0]), True
+            self._group = self.nccl = NcclTransport(control, store, members, self.devices[0])
         else:
             self._group = GlooTransport(control, store, members, meeting.address or summary["address"] or "127.0.0.1")
         self._add(self._group)
@@ -179,7 +178,7 @@ class Wiring:
 
     def bind(self, holdings: Holdings) -> Binding:
         turns, via_shm = self._turns, self._via_shm
-        direct = holdings.contiguous & ~via_shm & (self.on_nccl | holdings.on_host)
+        direct = holdings.contiguous & ~via_shm & (bool(self.nccl) | holdings.on_host)
         arena = self.arena
         if self._shared:
             offset, arena = self._fixed_layout()[0], self._shared.tensor
@@ -188,7 +187,7 @@ class Wiring:
             size = max(size, holdings.bounce_bytes)
             if size > len(arena):
                 device = next((device for device in self.devices if device.name != HOST), self.devices[0])
-                arena = device.allocate(size, on_host=not self.on_nccl)
+                arena = device.allocate(size, on_host=not self.nccl)
         address = offset + arena.data_ptr()
         if self._shm:
             address = np.where(via_shm & (turns.direction == SEND), self._shm.addresses, address)

@@ -1,0 +1,82 @@
+"""A GPU as torch sees it. Every call of the runtime to `torch.cuda` is here."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import cuda
+
+from affinec.errors import TransferError
+from affinec.runtime.control import first_line
+from affinec.runtime.engines.cuda import CudaEngine
+from affinec.runtime.engines.table import Engine
+
+
+class _Queue(NamedTuple):
+    stream: cuda.Stream
+    after: cuda.Event | None = None
+
+
+class CudaDevice:
+    """Implements `devices.Device`. Any thread may call it, whatever its current device."""
+
+    def __init__(self, name: str) -> None:
+        ordinal = torch.device(name).index
+        self._ordinal = ordinal = cuda.current_device() if ordinal is None else ordinal
+        self.name = f"cuda:{ordinal}"
+        self.identity = str(cuda.get_device_properties(ordinal).uuid)
+        self.engine: Engine = CudaEngine(ordinal, lambda: cuda.current_stream(ordinal).cuda_stream)
+        self._side: cuda.Stream | None = None
+
+    def _selected(self) -> cuda.device:
+        # Some calls would make a context, of hundreds of MiB, on the thread's device: in a new thread, cuda:0.
+        return cuda.device(self._ordinal)
+
+    def allocate(self, nbytes: int, on_host: bool) -> torch.Tensor:
+        try:
+            with self._selected():
+                staging = torch.empty(
+                    nbytes, dtype=torch.uint8, device="cpu" if on_host else self.name, pin_memory=on_host
+                )
+        except RuntimeError as error:
+            where = "in pinned host memory" if on_host else f"on {self.name}"
+            raise TransferError(
+                f"cannot get {nbytes:,} bytes of staging {where}: {first_line(error)}", help="lower the staging budget"
+            ) from None
+        # Torch may hand out memory that work on this stream still uses, and a run may be on another stream.
+        self.synchronize()
+        return staging
+
+    def current_stream(self) -> _Queue:
+        return _Queue(cuda.current_stream(self._ordinal))
+
+    def side_stream(self) -> _Queue:
+        if self._side is None:
+            self._side = cuda.Stream(self._ordinal)
+        return _Queue(self._side, self.mark())
+
+    @contextlib.contextmanager
+    def using(self, stream: _Queue) -> Iterator[None]:
+        with self._selected(), cuda.stream(stream.stream):
+            if stream.after is not None:
+                stream.stream.wait_event(stream.after)
+            yield
+
+    def mark(self) -> cuda.Event:
+        with self._selected():
+            return cuda.current_stream(self._ordinal).record_event(cuda.Event(enable_timing=True))
+
+    def reached(self, mark: cuda.Event) -> bool:
+        with self._selected():
+            return mark.query()
+
+    def seconds(self, start: cuda.Event, end: cuda.Event) -> float:
+        with self._selected():
+            return start.elapsed_time(end) / 1000
+
+    def synchronize(self) -> None:
+        with self._selected():
+            cuda.current_stream(self._ordinal).synchronize()
