@@ -25,7 +25,7 @@ def build(folder, kernel_source=None):
         pytest.skip("the stand-in driver needs cuda.h, from nvidia-cuda-runtime")
     library = Path(folder, "libcuda.so.1")
     command = [
-        *("g++", "-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC"),
+        *("g++", "-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-pthread"),
         *("-fno-semantic-interposition", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic", f"-I{header.locate().parent}"),
         f'-DKERNEL_SOURCE="{kernel_source or data_path("runtime", "copy.cu")}"',
         *macro_options(),

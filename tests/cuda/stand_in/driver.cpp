@@ -3,10 +3,12 @@
 #include <cuda.h>
 
 #include <chrono>
+#include <thread>
 
 #include "kernels.h"
 
 using namespace stand_in;
+using namespace std::chrono_literals;
 
 namespace {
 
@@ -61,6 +63,11 @@ void wait_for(const Clock clock) {
     host_clock.join(clock);
 }
 
+void run_in_background(const Clock clock) {
+    std::lock_guard guard(lock);
+    run_to(clock);
+}
+
 uint64_t allocate(size_t size, int where) {
     require(size, CUDA_ERROR_INVALID_VALUE);
     auto memory = std::make_unique<Allocation>(size, where);
@@ -76,7 +83,8 @@ void copy(uint64_t to, uint64_t from, size_t size, Stream *stream) {
     bool staged = !allocation_at(from), waits = !allocation_at(to);
     std::string bytes = staged ? std::string((char *)from, size) : "";
     enqueue(stream, "a memcpy", [=] {
-        std::memmove(waits ? (char *)to : touch(to, size, 1, true), staged ? bytes.data() : touch(from, size, 1, false), size);
+        const char *source = staged ? bytes.data() : touch(from, size, 1, false);
+        std::memmove(waits ? (char *)to : touch(to, size, 1, true), source, size);
     });
     if (waits) wait_for(stream->clock);
 }
@@ -127,7 +135,8 @@ ENTRY(cuModuleLoadData, (CUmodule *module, const void *image),
 ENTRY(cuModuleGetFunction, (CUfunction *function, CUmodule module, const char *name),
       bool copies = !std::strcmp(name, "run_copies");
       require(copies || !std::strcmp(name, "sum_hashes"), CUDA_ERROR_NOT_FOUND);
-      *function = (CUfunction) new Function{((Module *)module)->device, copies ? kernels::run_copies : kernels::sum_hashes})
+      auto kernel = copies ? kernels::run_copies : kernels::sum_hashes;
+      *function = (CUfunction) new Function{((Module *)module)->device, kernel})
 ENTRY(cuLaunchKernel,
       (CUfunction handle, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y,
        unsigned block_z, unsigned shared, CUstream stream, void **parameters, void **extra),
@@ -175,15 +184,14 @@ ENTRY(cuEventRecord, (CUevent handle, CUstream on),
       Stream *stream = stream_of(on);
       require(event->device == stream->device, CUDA_ERROR_INVALID_HANDLE);
       auto time = event->milliseconds = std::make_shared<double>();
-      enqueue(stream, "an event", [=] {
-          *time = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now().time_since_epoch()).count();
-      });
+      enqueue(stream, "an event", [=] { *time = std::chrono::steady_clock::now().time_since_epoch() / 1.0ms; });
       event->clock = stream->clock;
       event->queries = 0)
 ENTRY(cuEventSynchronize, (CUevent event), wait_for(((Event *)event)->clock))
 ENTRY(cuEventQuery, (CUevent handle),
       Event *event = (Event *)handle;
-      require(reached(event->clock) || ++event->queries > QUERIES_BEFORE_PROGRESS, CUDA_ERROR_NOT_READY);
+      if (++event->queries == QUERIES_BEFORE_PROGRESS) std::thread(run_in_background, event->clock).detach();
+      require(reached(event->clock), CUDA_ERROR_NOT_READY);
       wait_for(event->clock))
 ENTRY(cuEventElapsedTime, (float *milliseconds, CUevent from, CUevent to),
       Event *start = (Event *)from, *stop = (Event *)to;

@@ -1,0 +1,137 @@
+"""Whole transfers by several processes, each with the stand-in driver and the fakes of `torch.cuda` and NCCL."""
+
+import os
+import threading
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from torch._C._distributed_c10d import ErrorType
+
+import affinec
+from affinec.runtime.transports import nccl
+from tests.cuda.kits import StandInKit
+from tests.cuda.stand_in import torch_cuda, torch_nccl, worker
+from tests.cuda.transfer_checks import ON_GLOO, ON_NCCL, RESHARD, Job, run_checks
+from tests.launch import launch
+
+
+def _waits_and_allocations():
+    names = "cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize", "cuMemAlloc", "cuMemAllocAsync"
+    return sum(worker.library.stand_in_calls(name.encode()) for name in names)
+
+
+def nccl_is_chosen_and_the_host_only_queries(kit, transport):
+    job, before = Job(kit, RESHARD), len(torch_nccl.made)
+    with job.prepare(transport, on_window=lambda window: None, window=1) as transfer:
+        (communicator,) = torch_nccl.made[before:]
+        job.train()
+        waits = _waits_and_allocations()
+        batches_at_query, query = [], torch_cuda.Event.query
+
+        def spy(event):
+            batches_at_query.append(len(communicator.batches))
+            return query(event)
+
+        with mock.patch.object(torch_cuda.Event, "query", spy):
+            stats = transfer.run()
+        assert waits == _waits_and_allocations()
+    job.check(stats)
+    greeting, *rounds = communicator.batches
+    assert greeting == set().union(*rounds), "a link is first used in a run"
+    assert len(rounds) == stats.rounds > 2
+    assert set(batches_at_query) == {1 + stats.rounds}, "the host looked at the GPU before all was queued"
+    assert communicator.aborted
+
+
+def the_host_stays_near_the_gpu(kit, transport):
+    job, leads = Job(kit, RESHARD, 256), []
+    with job.prepare(transport) as transfer, mock.patch.object(nccl, "_TURNS_AHEAD", 2):
+        communicator = torch_nccl.made[-1]
+        communicator.before_batch = lambda: leads.append(len(communicator.batches) - 1 - len(leads))
+        job.train()
+        job.check(transfer.run())
+    assert max(leads) <= 5 < len(leads) // 2
+
+
+def processes_that_share_a_gpu_use_gloo(kit, transport):
+    job, before = Job(kit, RESHARD, places=("cuda:0", "cuda:0")), len(torch_nccl.made)
+    with mock.patch.object(torch_cuda, "shared_gpu", True):
+        job.run_twice(transport)
+        with pytest.raises(affinec.TransferError, match="a GPU of its own"):
+            job.prepare("nccl")
+    assert len(torch_nccl.made) == before
+
+
+def staging_that_cannot_be_had_fails_on_all(kit, transport):
+    job = Job(kit, RESHARD)
+    refusal = mock.Mock(side_effect=RuntimeError("CUDA out of memory") if dist.get_rank() == 1 else torch_cuda.empty)
+    with (
+        mock.patch("affinec.runtime.cuda_device.torch.empty", refusal),
+        pytest.raises(affinec.TransferError, match="bytes of staging on cuda:1: CUDA out of memory"),
+    ):
+        job.prepare(transport)
+    assert all(communicator.aborted for communicator in torch_nccl.made)
+
+
+def _failing_run(kit, transport, sabotage, message, timeout=30):
+    job = Job(kit, RESHARD, 256)
+    with job.prepare(transport, timeout) as transfer:
+        communicator = torch_nccl.made[-1]
+        if dist.get_rank() == 1:
+            communicator.before_batch = lambda: sabotage(communicator)
+        job.train()
+        with pytest.raises(affinec.TransferError, match=message) as failure:
+            transfer.run()
+        assert communicator.aborted and failure.value.targets_touched
+        kit.fetch(job.target)  # a race, unless the error waited for the queued kernels
+
+
+def an_abort_by_the_watchdog_is_no_success(kit, transport):
+    def abort(communicator):
+        communicator.error = ErrorType.COMM_ERROR
+        communicator.abort()
+
+    _failing_run(kit, transport, abort, "NCCL failed on process 1")
+
+
+def a_hung_gpu_fails_on_all(kit, transport):
+    def hang(communicator):
+        while not communicator.aborted:
+            threading.Event().wait(0.01)
+
+    _failing_run(kit, transport, hang, "did not finish within 2 s", timeout=2)
+
+
+CHECKS = [
+    *ON_GLOO,
+    *ON_NCCL,
+    (nccl_is_chosen_and_the_host_only_queries, "auto"),
+    (processes_that_share_a_gpu_use_gloo, "auto"),
+    (the_host_stays_near_the_gpu, "nccl"),
+    (staging_that_cannot_be_had_fails_on_all, "nccl"),
+    (an_abort_by_the_watchdog_is_no_success, "nccl"),
+    (a_hung_gpu_fails_on_all, "nccl"),
+]
+
+
+@pytest.fixture(scope="module")
+def faults(stand_in_library):
+    return run_checks(StandInKit(stand_in_library), CHECKS, 3)
+
+
+@pytest.mark.parametrize(("check", "transport"), CHECKS)
+def test_transfer(faults, check, transport):
+    assert not faults[check, transport], faults[check, transport]
+
+
+def _lose_a_peer(kit, folder):
+    kit.set_up()
+    _failing_run(kit, "nccl", lambda _: os._exit(1), "process 1 died")
+    (folder / str(dist.get_rank())).write_text("\n".join(kit.faults()))
+
+
+def test_the_survivors_name_a_peer_that_dies_in_a_batch(stand_in_library, tmp_path):
+    with pytest.raises(affinec.TransferError, match="process 1 died"):
+        launch(_lose_a_peer, 3, StandInKit(stand_in_library), tmp_path)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"0": "", "2": ""}
