@@ -24,7 +24,7 @@ from affinec.checkpoint.sidecars import config_bytes, find_sidecars, main_dtype
 from affinec.checkpoint.team import Team
 from affinec.checkpoint.windows import stages
 from affinec.checkpoint.workers import Workers
-from affinec.checkpoint.writer import FileWriter, writing
+from affinec.checkpoint.writer import STREAM_BYTES, FileWriter, writing
 from affinec.errors import TransferError
 from affinec.ir.layout import Layout
 from affinec.plan.planner import plan_transfers
@@ -32,7 +32,7 @@ from affinec.plan.planner import plan_transfers
 DEFAULT_PART_BYTES = 5 * 10**9
 
 _MAX_GROUP = 16
-_MIN_WIDTH = 128 << 10
+_MIN_WIDTH = 64 << 10
 """Up to `_MAX_GROUP` files are filled side by side, as long as each gets this much of a window."""
 
 _COPY_BYTES = 1 << 20
@@ -98,10 +98,12 @@ class Conversion:
         with ExitStack() as stack:
             writers = [stack.enter_context(_create(destination, file.name, file.size)) for file in files]
             for writer in writers:
-                writer.reserve()
+                writer.reserve(streams=workers.window // len(writers) >= STREAM_BYTES)
             for moves in self._lowering.slabs(group):
                 for jobs in stages(moves, writers, workers.window):
                     workers.run(jobs)
+                    for writer in writers:
+                        writer.settle()
             workers.run(partial(self._seal, file, writer) for file, writer in zip(files, writers, strict=True))
 
     def _seal(self, file: OutputFile, writer: FileWriter, *_: object) -> int:

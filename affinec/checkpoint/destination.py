@@ -148,4 +148,5 @@ class Destination:
                 self._real.rename(self._old)
                 self.staging.rename(self._real)
                 self._old.rename(self.staging)
+        with suppress(OSError):  # the output is in place, so this can no longer fail the conversion
             system.flush_folder(self._real.parent)

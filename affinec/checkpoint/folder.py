@@ -62,7 +62,10 @@ class Checkpoint:
 
     def _selected(self, names: list[str]) -> dict[str, str]:
         """The names in the files, by the names that they go by here."""
-        self.outside_prefix |= dict.fromkeys(name for name in names if not name.startswith(self.prefix))
+        others = [name for name in names if not name.startswith(self.prefix)]
+        if others and others == names and len(self.ranks) == 1:
+            raise FormatError(f"no tensor of {self.path} starts with `{self.prefix}`", help=f"it has {some(names)}")
+        self.outside_prefix |= dict.fromkeys(others)
         return {name[len(self.prefix) :]: name for name in names if name.startswith(self.prefix)}
 
 

@@ -86,8 +86,11 @@ class _Loading:
     def __init__(self, copies: Copies) -> None:
         self._copies = copies
         self._offset = offset = copies.blocks.offset[:, READ]
-        self._blocks = blocks = sort_axes(copies.blocks, READ)
-        span = spans(blocks.shape, blocks.strides[:, READ], SIZES[copies.dtypes[:, READ]])
+        shape, strides = copies.blocks.shape, copies.blocks.strides[:, READ]
+        self._axes = np.argsort(-strides, axis=1, kind="stable")  # outermost first
+        shape, strides = (np.take_along_axis(column, self._axes, axis=1) for column in (shape, strides))
+        self._blocks = blocks = Blocks(shape, offset[:, None], strides[:, None])
+        span = spans(shape, strides, SIZES[copies.dtypes[:, READ]])
         repeats = np.cumprod(np.concatenate([np.ones((len(span), 1), np.int64), blocks.shape], axis=1), axis=1)
         cost = repeats * (span + float(_CALL_BYTES))
         rows, outer = np.arange(len(span)), cost.argmin(axis=1)
@@ -113,7 +116,7 @@ class _Loading:
 
     def _runs(self) -> Blocks:
         """The first element of every run of the rows that are read apart, in the source and in the scratch area."""
-        blocks = self._blocks[self._apart].only(READ)
+        blocks = self._blocks[self._apart]
         shape = np.where(self._is_outer, blocks.shape, 1)
         places = self._places[len(self._length) : -1]
         return replace(blocks, shape=shape).with_space(places, dense_strides(shape) * self._run[:, None])
@@ -137,8 +140,9 @@ class _Loading:
             runs = self._runs()
             offset[self._apart, READ] = address + runs.offset[:, 1]
             ordered = np.where(self._is_outer, runs.strides[:, 1], runs.strides[:, 0])
-            order = np.argsort(-strides[self._apart, READ], axis=1, kind="stable")
-            strides[self._apart, READ] = np.take_along_axis(ordered, np.argsort(order, axis=1), axis=1)
+            strides[self._apart, READ] = np.take_along_axis(
+                ordered, np.argsort(self._axes[self._apart], axis=1), axis=1
+            )
         return replace(self._copies, blocks=Blocks(blocks.shape, offset, strides))
 
 

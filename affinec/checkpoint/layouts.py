@@ -32,6 +32,8 @@ def source_layout(checkpoint: Checkpoint, preset: Preset | None, config: Path | 
     """The layout of a checkpoint: the one that `preset` says, else the recorded one, else whole tensors."""
     manifest = checkpoint.manifest
     if preset is None and manifest:
+        if checkpoint.prefix:
+            raise FormatError(f"--prefix cannot cut down the layout of {checkpoint.path}", help="give --from or --spec")
         return as_stored(manifest.layout)
     whole = ("hf", "fsdp") if checkpoint.joins_shards else ("hf",)
     if preset is None or (not manifest and preset.name in whole):

@@ -11,6 +11,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE = mmap.PAGESIZE
+
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 _AT_FDCWD, _RENAME_EXCHANGE, _SYNC_FILE_RANGE_WRITE = -100, 2, 2
@@ -29,10 +34,33 @@ def _call(name: str, *arguments: Any) -> bool:
     return True
 
 
-def reserve(descriptor: int, size: int) -> None:
-    """Makes a new file `size` zero bytes long. Where it can it takes the space now, so a full disk shows early."""
-    if not _call("fallocate", descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
-        os.ftruncate(descriptor, size)
+def reserve(descriptor: int, size: int) -> bool:
+    """Makes a new file `size` zero bytes long. True if it could take the space now, so that a full disk shows early."""
+    if _call("fallocate", descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)):
+        return True
+    os.ftruncate(descriptor, size)
+    return False
+
+
+def open_direct(path: Path) -> int | None:
+    """Opens a new file for writes of whole pages that bypass the cache, if a trial on its second page works."""
+    if not hasattr(os, "O_DIRECT"):
+        return None
+    descriptor = None
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_DIRECT)
+        os.pwrite(descriptor, page_aligned(PAGE).data, PAGE)
+    except OSError:  # a real fault will show again in the cached writes
+        if descriptor is not None:
+            os.close(descriptor)
+        return None
+    return descriptor
+
+
+def page_aligned(size: int) -> NDArray[np.uint8]:
+    """Zeroed memory that starts a page."""
+    memory = np.zeros(size + PAGE, np.uint8)
+    return memory[-memory.ctypes.data % PAGE :][:size]
 
 
 def start_writeback(descriptor: int, offset: int, length: int) -> None:
@@ -60,7 +88,7 @@ def flush_folder(folder: Path) -> None:
 def resident_bytes() -> int:
     """The memory of this process now, or else at its peak."""
     try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        return int(Path("/proc/self/statm").read_text().split()[1]) * PAGE
     except OSError:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 

@@ -19,22 +19,21 @@ import numpy as np
 from affinec.checkpoint.gather import Gatherer
 from affinec.checkpoint.inputs import Memory
 from affinec.checkpoint.moves import SOURCE, TARGET, Moves, run_starts, spans
+from affinec.checkpoint.system import PAGE
 from affinec.checkpoint.workers import Job
 from affinec.checkpoint.writer import FileWriter
 from affinec.geometry.blocks import Blocks, cut, dense_strides, limit_axes, merge_axes, run_lengths, sort_axes
 from affinec.geometry.columns import Bools, Ints, ints
 
-_PAGE = 4096
-
 
 def stages(moves: Moves, files: Sequence[FileWriter], capacity: int) -> Iterator[Iterator[Job]]:
-    """The jobs for moves whose tags index `files`. A stage starts when the one before it has ended.
+    """The jobs for moves whose tags index `files`. Each stage must end, and settle, before the next.
 
     Between the first and the last byte that the moves write in a file, no other moves may write.
     """
     moves = _nested(moves)
     width = capacity // len(files)
-    width -= width % (_PAGE if width >= _PAGE else 8)
+    width -= width % (PAGE if width >= PAGE else 8)
     tiled = _wants_tiles(moves, width, capacity)
     if not tiled.all():
         yield _Windows(moves[~tiled], files, width).jobs()
@@ -87,7 +86,7 @@ class _Windows:
         self._low, self._high = np.full(len(files), start.max()), np.zeros(len(files), np.int64)
         np.minimum.at(self._low, moves.tag, start)
         np.maximum.at(self._high, moves.tag, last + moves.target_sizes)
-        self._origin = self._low - self._low % min(width, _PAGE)
+        self._origin = self._low - self._low % min(width, PAGE)
         self._first, self._last = ((at - self._origin[moves.tag]) // width for at in (start, last))
 
     def jobs(self) -> Iterator[Job]:
@@ -109,8 +108,7 @@ class _Windows:
                 view[:] = 0
         gatherer.fill(moves, memory)
         for file, view in views.items():
-            self._files[file].write(int(low[file]), view.data)
-            self._files[file].start_flush(int(low[file]), len(view))
+            self._files[file].stream(int(low[file]), view.data)
         return int(written.sum())
 
 

@@ -6,8 +6,6 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 
-import numpy as np
-
 from affinec.checkpoint import system
 from affinec.checkpoint.folder import Checkpoint
 from affinec.checkpoint.gather import Gatherer
@@ -22,7 +20,7 @@ _RESERVE = 96 << 20
 """For what is still to come when the windows are sized: LLVM, the kernels, and a slab of moves."""
 
 _TABLES = 4 << 20
-_MIN_WINDOW, _MAX_WINDOW = 256 << 10, 8 << 20  # larger ones are no faster
+_MIN_WINDOW, _MAX_WINDOW = 1 << 20, 16 << 20  # larger ones are no faster
 _WINDOWS_A_THREAD = 3  # the window itself, the gatherer's scratch area and the loader's
 _MAX_THREADS = 8
 _TICK_SECONDS = 0.1
@@ -36,7 +34,7 @@ def least_memory() -> int:
 def share_memory(memory: int) -> tuple[int, int]:
     """How many threads, with windows of how many bytes, keep the whole process within `memory`."""
     room = memory - system.resident_bytes() - _RESERVE
-    threads = max(1, min(system.usable_cores(), _MAX_THREADS, room // (4 * _TABLES)))
+    threads = max(1, min(2 * system.usable_cores(), _MAX_THREADS, room // (4 * _TABLES)))  # half wait for the disk
     window = (room // threads - _TABLES) // _WINDOWS_A_THREAD
     return threads, min(max(window - window % _MIN_WINDOW, _MIN_WINDOW), _MAX_WINDOW)
 
@@ -47,7 +45,7 @@ class Workers:
     def __init__(self, checkpoint: Checkpoint, threads: int, window: int, tick: Callable[[int], None]) -> None:
         self.window, self._tick, self._done = window, tick, 0
         self._tools = [
-            (Gatherer(checkpoint.loader(window // 2), window * 3 // 2), np.empty(window, np.uint8))
+            (Gatherer(checkpoint.loader(window // 2), window * 3 // 2), system.page_aligned(window))
             for _ in range(threads)
         ]
 

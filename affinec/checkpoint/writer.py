@@ -9,7 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from affinec.checkpoint import system
+from affinec.checkpoint.system import PAGE
 from affinec.errors import TransferError
+
+STREAM_BYTES = 1 << 20
+"""Smaller writes are better left to the page cache, which joins them."""
 
 
 @contextmanager
@@ -24,10 +28,17 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class FileWriter:
-    """A new file of a known size, zero wherever it is not written. Errors call it `name`."""
+    """A new file of a known size, zero wherever it is not written. Errors call it `name`.
+
+    Large writes go straight to the disk where the file system allows. That saves a copy, keeps the disk busy from the
+    start, and leaves the page cache to the input. The kernel keeps such writes coherent with cached ones only if they
+    take turns, so `write` must not be called between a `stream` and the next `settle`.
+    """
 
     def __init__(self, path: Path, size: int, name: Path) -> None:
-        self._name, self._size = name, size
+        self._path, self._name, self._size = path, name, size
+        self._direct: int | None = None
+        self._ends: list[tuple[int, bytes]] = []
         with writing(name):
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
@@ -36,22 +47,45 @@ class FileWriter:
 
     def __exit__(self, *_: object) -> None:
         with writing(self._name):
+            if self._direct is not None:
+                os.close(self._direct)
             os.close(self._descriptor)
 
-    def reserve(self) -> None:
+    def reserve(self, streams: bool) -> None:
+        """Gives the file its size. `streams` says that its writes will be large enough to wait for the disk."""
         with writing(self._name):
-            system.reserve(self._descriptor, self._size)
+            if system.reserve(self._descriptor, self._size) and streams and self._size >= STREAM_BYTES:
+                self._direct = system.open_direct(self._path)
 
     def write(self, offset: int, view: memoryview) -> None:
         with writing(self._name):
-            while view:
-                count = os.pwrite(self._descriptor, view, offset)
-                offset, view = offset + count, view[count:]
+            _write_all(self._descriptor, offset, view)
 
-    def start_flush(self, offset: int, length: int) -> None:
+    def stream(self, offset: int, view: memoryview) -> None:
+        """Writes bytes that are at the same place in a page of memory as in a page of the file."""
         with writing(self._name):
-            system.start_writeback(self._descriptor, offset, length)
+            if self._direct is None:
+                _write_all(self._descriptor, offset, view)
+                system.start_writeback(self._descriptor, offset, len(view))
+                return
+            start = min(-offset % PAGE, len(view))
+            stop = len(view) - (len(view) - start) % PAGE
+            ends = (offset, bytes(view[:start])), (offset + stop, bytes(view[stop:]))
+            self._ends += [end for end in ends if end[1]]
+            _write_all(self._direct, offset + start, view[start:stop])
+
+    def settle(self) -> None:
+        """Writes the parts of pages that `stream` held back."""
+        while self._ends:
+            offset, data = self._ends.pop()
+            self.write(offset, memoryview(data))
 
     def flush(self) -> None:
         with writing(self._name):
             os.fsync(self._descriptor)
+
+
+def _write_all(descriptor: int, offset: int, view: memoryview) -> None:
+    while view:
+        count = os.pwrite(descriptor, view, offset)
+        offset, view = offset + count, view[count:]

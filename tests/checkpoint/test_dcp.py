@@ -1,0 +1,188 @@
+"""Folders written by the real torch.distributed.checkpoint."""
+
+import dataclasses
+import json
+import os
+import pickle
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from affinec.checkpoint import gather
+from affinec.checkpoint.describe import stored_tensors
+from affinec.checkpoint.folder import open_checkpoint
+from affinec.errors import FormatError
+from affinec.frontend.api import parse
+from affinec.ir.dtypes import as_dtype
+from tests.checkpoint.support import assert_file, assert_ranks, bits_of, convert, run
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dcp")
+    command = [sys.executable, Path(__file__).with_name("save_dcp.py"), folder]
+    subprocess.run(command, check=True, timeout=200, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    return folder
+
+
+@pytest.fixture
+def copy(saved, tmp_path):
+    return shutil.copytree(saved / "sharded", tmp_path / "copy")
+
+
+def stored(tensors):
+    return {name: (as_dtype(tensor.dtype), bits_of(tensor)) for name, tensor in tensors.items()}
+
+
+def test_every_placement_reads_as_its_whole_tensor_with_no_torch(saved, tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from affinec.cli import main; main()"
+    subprocess.run(
+        [sys.executable, "-c", script, "convert", saved / "sharded", tmp_path / "out", "--to=hf"], check=True
+    )
+    tensors = load_file(saved / "sharded.safetensors")
+    assert_file(tmp_path / "out" / "model.safetensors", stored(tensors))
+    assert stored_tensors(saved / "sharded") == {n: (as_dtype(t.dtype), tuple(t.shape)) for n, t in tensors.items()}
+
+
+def test_the_checksum_is_that_of_the_whole_tensors(saved, capsys):
+    assert run("checksum", saved / "sharded") == 0
+    lines = capsys.readouterr().out
+    assert run("checksum", saved / "sharded.safetensors") == 0
+    assert capsys.readouterr().out == lines
+    assert lines.count("\n") == 13
+
+
+@pytest.mark.parametrize(("window", "call_bytes"), [(2048, 0), (2048, 8192), (1 << 20, 64)])
+def test_a_spec_cuts_across_the_chunks(saved, tmp_path, monkeypatch, window, call_bytes):
+    monkeypatch.setattr(gather, "_CALL_BYTES", call_bytes)
+    tensors = load_file(saved / "sharded.safetensors")
+    declared = "".join(f"tensor {name} : {as_dtype(t.dtype)}{list(t.shape)}\n" for name, t in tensors.items())
+    spec = parse(f"""{declared}
+        drop "wide"
+        layout a on mesh(r = 1) {{ for t in tensors("*") {{ "{{t}}" = t }} }}
+        layout b on mesh(r = 2) {{
+            for t in tensors("*") {{ "{{t}}" = t if t.ndim == 0 else t[60:70, r::2] if t.numel > 9999 else t.T[r::2] }}
+        }}
+        reshard a -> b
+    """)
+    convert(saved / "sharded", tmp_path / "out", spec, window)
+
+    def cut(bits, rank):
+        return bits if bits.ndim == 0 else bits[60:70, rank::2] if bits.size > 9999 else bits.T[rank::2]
+
+    expected = [{name: (dtype, cut(bits, rank)) for name, (dtype, bits) in stored(tensors).items()} for rank in (0, 1)]
+    assert_ranks(tmp_path / "out", expected)
+
+
+OPTIMIZER = """
+for key in [0, 1] {
+    let shape = [[9, 6], [3, 9]][key]
+    tensor "model.{key}.weight" : f32[shape[0], shape[1]]
+    tensor "optim.state.{key}.weight.exp_avg" : f32[shape[0], shape[1]]
+    tensor "optim.state.{key}.weight.exp_avg_sq" : f32[shape[0], shape[1]]
+    tensor "optim.state.{key}.weight.step" : f32[]
+}
+tensor "model.0.bias" : f32[9]
+tensor "optim.state.0.bias.exp_avg" : f32[9]
+tensor "optim.state.0.bias.exp_avg_sq" : f32[9]
+tensor "optim.state.0.bias.step" : f32[]
+layout saved on mesh(r = 1) { for t in tensors("*") { "{t}" = t } }
+layout thirds on mesh(r = 3) { for t in tensors("*") { "{t}" = split(t, 0, r) if t.ndim > 0 else t } }
+reshard saved -> thirds
+"""
+
+
+def test_optimizer_state_goes_through_a_spec_and_what_is_no_tensor_is_reported(saved, tmp_path, capsys):
+    (tmp_path / "spec").write_text(OPTIMIZER)
+    assert run("convert", saved / "trained", tmp_path / "out", "--spec", tmp_path / "spec") == 0
+    tensors = load_file(saved / "trained.safetensors")
+    thirds = [stored({name: t.chunk(3)[rank] if t.ndim else t for name, t in tensors.items()}) for rank in range(3)]
+    assert_ranks(tmp_path / "out", thirds)
+    assert "not tensors: `optim.param_groups.0." in capsys.readouterr().err
+    assert "optim.param_groups.0.lr" in json.loads((tmp_path / "out" / "affinec.json").read_text())["left_out"]
+
+
+def test_a_prefix_picks_the_model(saved, tmp_path, capsys):
+    assert run("convert", saved / "trained", tmp_path / "out", "--to", "hf", "--prefix", "model.") == 0
+    tensors = load_file(saved / "trained.safetensors")
+    model = {name: tensors[f"model.{name}"] for name in ("0.weight", "0.bias", "1.weight")}
+    assert_file(tmp_path / "out" / "model.safetensors", stored(model))
+    assert "do not start with `model.`: `optim.state." in capsys.readouterr().err
+    assert "starts with `modle.`" in run("convert", saved / "trained", tmp_path / "no", "--to=hf", "--prefix=modle.")
+
+
+def edit(folder, change):
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    change(metadata)
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+def moving(**fields):
+    def change(metadata):
+        metadata.storage_data = {key: dataclasses.replace(at, **fields) for key, at in metadata.storage_data.items()}
+
+    return lambda folder: edit(folder, change)
+
+
+def in_rows(change):
+    return lambda folder: edit(folder, lambda metadata: change(metadata.state_dict_metadata["rows"]))
+
+
+FAULTS = {
+    "missing": (lambda folder: (folder / "__2_0.distcp").unlink(), "__2_0.distcp is missing"),
+    "short": (lambda folder: os.truncate(folder / "__2_0.distcp", 2000), "__2_0.distcp is cut short"),
+    "no metadata": (lambda folder: (folder / ".metadata").unlink(), ".metadata is missing"),
+    "short metadata": (lambda folder: os.truncate(folder / ".metadata", 500), "cannot read"),
+    "other pickle": (lambda folder: (folder / ".metadata").write_bytes(pickle.dumps([1])), "not what torch"),
+    "climbs": (moving(relative_path="../copy/__0_0.distcp"), "outside its folder"),
+    "compressed": (moving(transform_descriptors=["stream.zstd/1"]), "compression"),
+    "not an archive": (moving(length=100), "not a zip file"),
+    "gap": (in_rows(lambda tensor: tensor.chunks.pop()), "of its 703 elements"),
+    "dtype": (in_rows(lambda tensor: setattr(tensor.properties, "dtype", torch.half)), "the metadata says f16"),
+    "complex": (in_rows(lambda tensor: setattr(tensor.properties, "dtype", torch.cfloat)), "no dtype complex64"),
+}
+
+
+@pytest.mark.parametrize(("damage", "words"), FAULTS.values(), ids=FAULTS)
+def test_a_damaged_folder_is_named(copy, damage, words):
+    damage(copy)
+    assert words in run("convert", copy, copy.parent / "out", "--to", "hf")
+    assert os.listdir(copy.parent) == ["copy"]
+
+
+class Calls:
+    def __init__(self, *call):
+        self.call = call
+
+    def __reduce__(self):
+        return self.call[0], self.call[1:]
+
+
+def test_the_pickle_runs_nothing(copy):
+    marker = copy.parent / "marker"
+    edit(copy, lambda metadata: setattr(metadata, "planner_data", Calls(torch.save, 1, str(marker))))
+    assert "rows" in stored_tensors(copy)
+    (copy / ".metadata").write_bytes(pickle.dumps(Calls(os.mkdir, str(marker))))
+    with pytest.raises(FormatError, match=r"would call `posix\.mkdir`"):
+        stored_tensors(copy)
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize("name", [".metadata", "__3_0.distcp"])
+def test_flipped_bytes_never_give_a_traceback(copy, name):
+    sound, rng, refused = (copy / name).read_bytes(), random.Random(0), 0
+    for _ in range(60):
+        data = bytearray(sound)
+        data[rng.randrange(len(data) if name == ".metadata" else 4000)] ^= 1 << rng.randrange(8)
+        (copy / name).write_bytes(data)
+        try:
+            open_checkpoint(copy).buffers(0)
+        except FormatError:
+            refused += 1
+    assert refused > 0
