@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 from affinec.errors import AffinecError, FormatError, InvalidMapError, LimitError, SpecError, TransferError
 
 if TYPE_CHECKING:
+    from affinec.analysis.report import Report, inspect
     from affinec.compiler import compile, schedule_transfers
     from affinec.frontend.api import load, parse
+    from affinec.interop.live import prepare_state_dicts
     from affinec.ir.budget import PlanBudget, StagingBudget, TransferEndpoints
     from affinec.ir.layout import Layout
     from affinec.ir.program import Program
@@ -27,6 +29,7 @@ _HOMES = {
     "PlanBudget": "ir.budget",
     "ProcessSchedule": "schedule.process",
     "Program": "ir.program",
+    "Report": "analysis.report",
     "ScheduledRound": "schedule.process",
     "StagingBudget": "ir.budget",
     "Topology": "ir.topology",
@@ -35,10 +38,12 @@ _HOMES = {
     "compile": "compiler",
     "connect": "runtime.group",
     "execute_transfers": "runtime.transfer",
+    "inspect": "analysis.report",
     "load": "frontend.api",
     "parse": "frontend.api",
     "plan_transfers": "plan.planner",
     "prepare": "runtime.transfer",
+    "prepare_state_dicts": "interop.live",
     "run_local": "runtime.local",
     "schedule_transfers": "compiler",
 }
@@ -52,6 +57,7 @@ __all__ = [
     "PlanBudget",
     "ProcessSchedule",
     "Program",
+    "Report",
     "ScheduledRound",
     "SpecError",
     "StagingBudget",
@@ -62,10 +68,12 @@ __all__ = [
     "compile",
     "connect",
     "execute_transfers",
+    "inspect",
     "load",
     "parse",
     "plan_transfers",
     "prepare",
+    "prepare_state_dicts",
     "run_local",
     "schedule_transfers",
 ]

@@ -79,11 +79,11 @@ def _in_units(value: float, units: Mapping[str, float]) -> str:
     return f"{value / units[name]:.4g} {name}"
 
 
-def bandwidth_text(bandwidth: float) -> str:
+def _bandwidth_text(bandwidth: float) -> str:
     return _in_units(bandwidth, {"GB/s": 1e9, "MB/s": 1e6, "B/s": 1})
 
 
-def duration_text(seconds: float) -> str:
+def _duration_text(seconds: float) -> str:
     return _in_units(seconds, {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}) if seconds else "0 s"
 
 
@@ -93,8 +93,8 @@ class _Kind(NamedTuple):
     example: str
 
 
-_BANDWIDTH = _Kind(_bandwidth, lambda value: f'"{bandwidth_text(value)}"', '"50 GB/s" (bytes) or "400 Gb/s" (bits)')
-_DURATION = _Kind(_duration, lambda value: f'"{duration_text(value)}"', '"3 us" or "0.5 ms"')
+_BANDWIDTH = _Kind(_bandwidth, lambda value: f'"{_bandwidth_text(value)}"', '"50 GB/s" (bytes) or "400 Gb/s" (bits)')
+_DURATION = _Kind(_duration, lambda value: f'"{_duration_text(value)}"', '"3 us" or "0.5 ms"')
 _KINDS = {
     "processes_per_node": _Kind(_count, str, "8"),
     "bandwidth": _BANDWIDTH,

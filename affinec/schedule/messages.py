@@ -17,10 +17,10 @@ from affinec.schedule.items import Items, oddness
 MAX_ROWS = 1 << 26
 
 
-def check_rows(count: float, what: str) -> None:
-    if count > MAX_ROWS:
+def check_rows(count: float, what: str, limit: int = MAX_ROWS) -> None:
+    if count > limit:
         raise LimitError(
-            f"one process has {count:,.0f} {what}, past the limit of {MAX_ROWS:,}", help="give a larger staging budget"
+            f"one process has {count:,.0f} {what}, past the limit of {limit:,}", help="give a larger staging budget"
         )
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple, overload
 
 import numpy as np
 
-from affinec.geometry.columns import Ints, bounds_of, ceildiv, changes, expand, ints, sum_by
+from affinec.geometry.columns import Ints, bounds_of, ceildiv, changes, expand, ints, max_by, sum_by
 from affinec.ir.schedule import Legs, Schedule
 from affinec.schedule.items import Items, items_of
 from affinec.schedule.links import Traffic, fitted, padded, traffic_of
-from affinec.schedule.messages import Mailbox, check_rows
+from affinec.schedule.messages import MAX_ROWS, Mailbox, check_rows
 
 SEND, RECEIVE = 0, 1
 
@@ -179,6 +179,10 @@ class ProcessSchedule:
     @cached_property
     def rounds(self) -> int:
         """The rounds in which it sends or receives."""
+        return self.count_rounds(MAX_ROWS)
+
+    def count_rounds(self, limit: int) -> int:
+        """`rounds`, if that takes a list of no more than `limit` messages of a phase."""
         overview, traffic = self.overview, self.overview.traffic
         rows = np.concatenate([by[self.process] for by in overview.traffic_by])
         start, stop = traffic.start[rows], traffic.stop[rows]
@@ -186,15 +190,22 @@ class ProcessSchedule:
         total = 0
         for phase, until in pairwise(edges):
             active = rows[(start <= phase) & (phase < stop)]
-            total += (until - phase) * self._rounds_in_phase(overview.link[active], overview.phase_messages[active])
+            link, messages = overview.link[active], overview.phase_messages[active]
+            total += (until - phase) * self._rounds_in_phase(link, messages, limit)
         return total
 
-    def _rounds_in_phase(self, link: Ints, messages: Ints) -> int:
+    def _rounds_in_phase(self, link: Ints, messages: Ints, limit: int) -> int:
         if len(link) <= 1 or messages.max() == self.schedule.rounds_per_phase:
             return int(messages.max(initial=0))
-        check_rows(messages.sum(dtype=np.float64), "messages")
+        period, colour = self.schedule.links.period[link], self.schedule.links.colour[link]
+        if (period == period[0]).all():  # then colours share no round
+            most = max_by(colour, messages, int(period[0]))
+            full = most * period[0] == self.schedule.rounds_per_phase
+            if (full[colour] | (np.bincount(colour)[colour] == 1)).all():
+                return int(most.sum())
+        check_rows(messages.sum(dtype=np.float64), "messages", limit)
         row, index = expand(messages)
-        return len(np.unique(self.schedule.round_of(link[row], 0 * row, index)))
+        return int(changes(np.sort(self.schedule.round_of(link[row], 0 * row, index))).sum())
 
     # The rest is for the runtime and the analyses, and is no part of the public interface.
 

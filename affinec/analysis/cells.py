@@ -1,0 +1,191 @@
+"""A program written out element by element: what each process's buffers hold, and what its schedule moves."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from affinec.errors import LimitError
+from affinec.geometry.blocks import Blocks
+from affinec.geometry.columns import Ints, bounds_of, expand, ints
+from affinec.ir.layout import LOCAL, LOGICAL, Layout, Shape
+from affinec.ir.program import Program
+from affinec.ir.schedule import ADDEND, COPY
+from affinec.schedule.messages import spans_of
+from affinec.schedule.process import RECEIVE, SEND, ProcessSchedule
+from affinec.schedule.turns import turns_of
+
+MAX_CELLS = 1 << 24
+MAX_MESSAGES = 1 << 18
+NOTHING = -1
+
+
+class _Arrays(NamedTuple):
+    """Named arrays, laid end to end."""
+
+    names: list[str]
+    shapes: list[Shape]
+    starts: Ints
+
+    @staticmethod
+    def of(names: list[str], shapes: list[Shape]) -> _Arrays:
+        return _Arrays(names, shapes, bounds_of(ints([math.prod(shape) for shape in shapes])))
+
+    def describe(self, position: int) -> str:
+        at = int(np.searchsorted(self.starts, position, side="right")) - 1
+        index = np.unravel_index(position - self.starts[at], self.shapes[at])
+        return f"{self.names[at]}{[int(each) for each in index]}"
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """The elements of a process's source buffers, then those of its target buffers."""
+
+    element: Ints  # what each holds or must hold, numbered through all tensors; NOTHING for padding
+    addend: Ints  # [3, cell]: of how many addends it is one, which one, and the rank that has the first
+    sources: int
+    first: Ints  # by index into `Plan.buffers`: the buffer's first cell
+    buffers: _Arrays
+    tensors: _Arrays
+
+    def describe(self, cell: int) -> str:
+        return self.buffers.describe(cell)
+
+    def name_of(self, element: int) -> str:
+        return self.tensors.describe(element)
+
+
+class Summand(NamedTuple):
+    """Where values go."""
+
+    cells: Ints
+    position: Ints  # the value's place in its cell's sum, or -1 if it is simply stored
+
+
+class Step(NamedTuple):
+    """A turn, with the cells of each peer's message in the order in which they travel."""
+
+    round: int
+    sends: dict[int, Ints]
+    receives: dict[int, Summand]
+    waits: bool
+
+
+class Moves(NamedTuple):
+    steps: list[Step]
+    local: tuple[Ints, Summand]  # from its source, at any time
+    repeats: tuple[Ints, Ints]  # from one target to another, at the end
+
+
+def _addresses(blocks: Blocks, rows: Ints, index: Ints, space: int) -> Ints:
+    """The address of element number `index` of each of `rows`."""
+    address = blocks.offset[rows, space]
+    for axis in range(blocks.axes - 1, -1, -1):
+        index, along = np.divmod(index, blocks.shape[rows, axis])
+        address = address + along * blocks.strides[rows, space, axis]
+    return address
+
+
+def _addend(layout: Layout, rank: int, axes: tuple[int, ...]) -> tuple[int, int, int]:
+    if not axes:
+        return 1, 0, 0
+    sizes = [size for _, size in layout.mesh]
+    place = np.unravel_index(rank, sizes)
+    position = np.ravel_multi_index([place[axis] for axis in axes], [sizes[axis] for axis in axes])
+    group = np.ravel_multi_index([0 if axis in axes else int(at) for axis, at in enumerate(place)], sizes)
+    return math.prod(sizes[axis] for axis in axes), int(position), int(group)
+
+
+def _check_size(program: Program) -> None:
+    count = 0
+    for buffer in program.plan.buffers:
+        replicas = np.bincount(buffer.spread.variants).tolist()
+        count += sum(math.prod(shape) * ranks for shape, ranks in zip(buffer.shapes, replicas, strict=True))
+    messages = int(program.overview.link_messages.sum())
+    if count > MAX_CELLS or messages > MAX_MESSAGES:
+        raise LimitError(
+            f"a replay takes up to {MAX_CELLS:,} stored elements and {MAX_MESSAGES:,} messages, "
+            f"but the program has {count:,} and {messages:,}",
+            help="replay the same spec with smaller sizes",
+        )
+
+
+def cells_of(program: Program) -> dict[int, Cells]:
+    _check_size(program)
+    declared = {**program.source.tensors, **program.target.tensors}
+    tensors = _Arrays.of(list(declared), [tensor.shape for tensor in declared.values()])
+    origin = dict(zip(declared, tensors.starts.tolist(), strict=False))
+    sides = [
+        ("source", program.source, 0, {process: rank for rank, process in program.endpoints.source.items()}),
+        ("target", program.target, len(program.source.buffers), {p: r for r, p in program.endpoints.target.items()}),
+    ]
+    result = {}
+    for process in program.whole.processes:
+        held = [
+            (side, layout, rank_of[process], skip + index, buffer, variant)
+            for side, layout, skip, rank_of in sides
+            for index, buffer, variant in layout.held_by(rank_of.get(process))
+        ]
+        names = [f"{side} {buffer.name}" for side, *_, buffer, _ in held]
+        buffers = _Arrays.of(names, [buffer.shapes[variant] for *_, buffer, variant in held])
+        element, addend = np.full(buffers.starts[-1], NOTHING), np.zeros((3, buffers.starts[-1]), np.int32)
+        first = np.zeros(len(program.plan.buffers), np.int64)
+        for start, (_, layout, rank, number, buffer, variant) in zip(buffers.starts, held, strict=False):
+            first[number] = start
+            for part in buffer.parts:
+                pieces = part.pieces.of(variant)
+                rows, index = expand(pieces.sizes)
+                cells = start + part.base + _addresses(pieces, rows, index, LOCAL)
+                element[cells] = origin[part.tensor] + _addresses(pieces, rows, index, LOGICAL)
+                addend[:, cells] = ints(_addend(layout, rank, part.partial))[:, None]
+        sources = int(buffers.starts[sum(side == "source" for side, *_ in held)])
+        result[process] = Cells(element, addend, sources, first, buffers, tensors)
+    return result
+
+
+def _moves(mine: ProcessSchedule, first: Ints) -> Moves:
+    items, turns = mine.items, turns_of(mine)
+
+    def cells(item: Ints, start: Ints, stop: Ints) -> Ints:
+        row, index = expand(stop - start)
+        return first[items.buffer[item[row]]] + _addresses(items.blocks, item[row], start[row] + index, LOCAL)
+
+    def whole(item: Ints) -> Ints:
+        return cells(item, 0 * item, items.sizes[item])
+
+    steps = [
+        Step(number, {}, {}, waits) for number, waits in zip(turns.rounds.tolist(), turns.waits.tolist(), strict=True)
+    ]
+    for way in (SEND, RECEIVE):
+        mailbox, rows = mine.mailboxes[way], turns.of(way)
+        message, span, begin, end = mailbox.chunks(turns.messages[way])
+        start, stop = mailbox.element_at(span, begin), mailbox.element_at(span, end)
+        moved = cells(mailbox.spans.item[span], start, stop)
+        position = np.repeat(np.maximum(mailbox.legs.kind[mailbox.spans.leg[span]] - ADDEND, -1), stop - start)
+        edges = bounds_of(stop - start)[bounds_of(np.bincount(message))].tolist()
+        for at, (turn, peer) in enumerate(zip(turns.turn[rows].tolist(), turns.peer[rows].tolist(), strict=True)):
+            part = slice(edges[at], edges[at + 1])
+            if way == SEND:
+                steps[turn].sends[peer] = moved[part]
+            else:
+                steps[turn].receives[peer] = Summand(moved[part], position[part])
+
+    legs = mine.legs(RECEIVE)
+    own = legs[legs.sender == legs.receiver]
+    spans = spans_of(own, items, np.ones(len(own), dtype=bool))
+    position = np.repeat(np.maximum(own.kind[spans.leg] - ADDEND, -1), spans.stop - spans.start)
+    read, written = (cells(item, spans.start, spans.stop) for item in (items.source_of(spans.item), spans.item))
+    # Where a process holds a region and stores it several times, it fills each from its source.
+    again = items.is_target & ~items.leads
+    is_held = np.isin(items.flow, own.flow[own.kind == COPY])
+    held, repeated = np.flatnonzero(again & is_held), np.flatnonzero(again & ~is_held)
+    read, written = np.concatenate([read, whole(items.source_of(held))]), np.concatenate([written, whole(held)])
+    position = np.concatenate([position, np.full(len(read) - len(position), -1)])
+    return Moves(steps, (read, Summand(written, position)), (whole(items.leader_of(repeated)), whole(repeated)))
+
+
+def moves_of(program: Program, cells: dict[int, Cells]) -> dict[int, Moves]:
+    return {process: _moves(program.schedule(process), mine.first) for process, mine in cells.items()}

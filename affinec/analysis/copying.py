@@ -1,0 +1,77 @@
+"""What packing, unpacking and local copies cost, from the templates alone: no process is expanded."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from affinec.analysis.timeline import Floats
+from affinec.geometry.blocks import run_lengths
+from affinec.geometry.columns import Ints
+from affinec.ir.layout import LOCAL
+from affinec.ir.plan import Template
+from affinec.ir.program import Program
+from affinec.ir.schedule import ADDEND, FORWARD, Schedule
+from affinec.ir.topology import Topology
+
+
+class CopyCosts(NamedTuple):
+    staging: Floats  # [direction, link]: seconds for a byte of a message that is staged
+    shared: np.ndarray  # by link: it goes through shared memory, so every message is staged
+    local: Floats  # by process number: seconds of copies from its source
+    last: Floats  # and from one of its targets to another
+
+
+def _rows(template: Template) -> Floats:
+    """[side, region]: the contiguous runs that a region takes in a buffer, as the mean over its members."""
+    count, blocks = len(template.regions), template.blocks(np.arange(len(template.use)))
+    cell = (template.use >= template.sources) * count + template.region_of
+    runs = np.bincount(cell, blocks.sizes / run_lengths(blocks, LOCAL), 2 * count)
+    return (runs / np.bincount(cell, minlength=2 * count)).reshape(2, count)
+
+
+def _overheads(schedule: Schedule, topology: Topology) -> Floats:
+    """[side, flow]: the seconds that copies and rows add to each element."""
+    seconds = np.zeros((2, len(schedule.flows)))
+    rows: dict[Template, Floats] = {}
+    for job, flow_of in zip(schedule.jobs, schedule.flow_of, strict=True):
+        template = job.batch.template
+        if template not in rows:
+            rows[template] = _rows(template)
+        each = (rows[template] * topology.copy.per_row + topology.copy.per_copy) * len(job.batch.tensors)
+        for side in (0, 1):
+            np.add.at(seconds[side], flow_of, each[side])
+    return seconds / schedule.flows.elements
+
+
+def copy_costs(program: Program, topology: Topology) -> CopyCosts:
+    schedule, size = program.whole, program.size
+    legs, flows, links = schedule.legs, schedule.flows, schedule.links
+    overheads = _overheads(schedule, topology)
+    is_own = legs.sender == legs.receiver
+
+    own = legs[is_own]
+    elements = own.stop - own.start
+    nbytes = elements * schedule.widths[np.where(own.kind >= ADDEND, flows.first[own.flow], flows.stored[own.flow])]
+    local_bytes = np.bincount(own.sender, nbytes, size)
+    extra = np.bincount(own.sender, elements * overheads.max(axis=0, initial=0)[own.flow], size)
+    last = np.maximum(schedule.local_copy_bytes - local_bytes, 0) / topology.copy.bandwidth
+
+    kinds = (topology.intra_node, topology.inter_node)
+    far = (links.sender // topology.processes_per_node != links.receiver // topology.processes_per_node).astype(int)
+    shared = np.array([kind.shared_memory for kind in kinds])[far]
+    bandwidth = np.where(shared, np.array([kind.bandwidth for kind in kinds])[far], topology.copy.bandwidth)
+
+    remote = np.flatnonzero(~is_own)
+    link = schedule.link_of(legs.sender[remote], legs.receiver[remote])
+    flow, kind, elements = legs.flow[remote], legs.kind[remote], (legs.stop - legs.start)[remote]
+    wire = schedule.widths[legs.wire(flows)[remote]]
+
+    def per_byte(widths: Ints, overhead: Floats) -> Floats:
+        seconds = elements * (widths / bandwidth[link] + overhead)
+        return np.bincount(link, seconds, len(links)) / program.overview.link_bytes
+
+    pack = per_byte(wire, overheads[(kind == FORWARD).astype(int), flow])
+    unpack = per_byte(np.maximum(wire, schedule.widths[flows.stored[flow]]), overheads[1, flow])
+    return CopyCosts(np.stack([pack, unpack]), shared, local_bytes / topology.copy.bandwidth + extra, last)

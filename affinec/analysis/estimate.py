@@ -1,0 +1,87 @@
+"""Simulates a program in as much detail as its size allows."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from affinec.analysis.copying import copy_costs
+from affinec.analysis.machine import Outcome
+from affinec.analysis.simulate import script_of, simulate
+from affinec.analysis.stream import MAX_ROUNDS, round_span, simulate_links
+from affinec.analysis.timeline import Floats
+from affinec.errors import LimitError
+from affinec.geometry.columns import Ints, expand, ints
+from affinec.ir.program import Program
+from affinec.ir.topology import Topology
+from affinec.schedule.process import RECEIVE, SEND, ProcessSchedule
+from affinec.schedule.turns import turns_of
+
+MAX_LISTED = 1 << 18
+"""The most messages that are written out and paired up one by one."""
+
+_EXAMINED = 1 << 21  # messages, over all links, of which it is decided whether they are direct
+_COUNTED = 1 << 27  # messages, over all processes, that may be listed to count their rounds
+
+
+class Estimate(NamedTuple):
+    outcome: Outcome
+    rounds: Ints  # by process, in the order of `Schedule.processes`, as is the next
+    staging_bytes: Ints
+    direct_bytes: tuple[int, int]  # sent, and received
+    notes: tuple[str, ...]
+
+
+def _direct_shares(mine: ProcessSchedule, direction: int, most: int) -> Floats:
+    """By peer, the share of the bytes that go direct, among at most `most` messages spread over all."""
+    mailbox, counts = mine.mailboxes[direction], mine.overview.link_messages[mine.links[direction]]
+    peer, index = expand(np.minimum(counts, most))
+    # Steps of the golden ratio cannot fall in with a period of the layout.
+    index = np.where(counts[peer] > most, ints(index * 0.6180339887498949 % 1 * counts[peer]), index)
+    messages = mailbox.messages((np.cumsum(counts) - counts)[peer] + index)
+    nbytes = messages.end - messages.begin
+    return np.bincount(peer, nbytes * mailbox.direct(messages), len(counts)) / np.bincount(peer, nbytes, len(counts))
+
+
+def estimate(program: Program, topology: Topology) -> Estimate:
+    schedule, overview = program.whole, program.overview
+    costs, processes, span = copy_costs(program, topology), ints(schedule.processes), round_span(program)
+    listed = overview.examined and span <= MAX_ROUNDS and overview.link_messages.sum() <= MAX_LISTED
+    most = max(16, min(_EXAMINED // max(len(schedule.links), 1), 1 << 16))
+    direct = np.zeros((2, len(schedule.links)))
+    scripts, rounds, staging_bytes, notes = {}, [], [], {}
+    for process in schedule.processes:
+        mine = program.schedule(process)
+        staging_bytes.append(mine.staging_bytes)
+        try:
+            rounds.append(mine.count_rounds(min(_COUNTED // len(processes), 1 << 22) + MAX_LISTED * listed))
+        except LimitError:
+            rounds.append(min(span, int(overview.link_messages[np.concatenate(mine.links)].sum())))
+            notes["rounds"] = "Some processes have too many messages to list, and their rounds are an upper bound."
+        if listed:
+            turns = turns_of(mine)
+            link = np.concatenate([messages.link for messages in turns.messages])
+            is_direct = np.concatenate([mine.mailboxes[way].direct(turns.messages[way]) for way in (SEND, RECEIVE)])
+            np.add.at(direct, (turns.direction, link), turns.nbytes * is_direct)
+            staging = costs.staging[turns.direction, link] * turns.nbytes * (~is_direct | costs.shared[link])
+            scripts[process] = script_of(turns, staging, costs.local[process], costs.last[process])
+        elif overview.examined:
+            for way, links in enumerate(mine.links):
+                direct[way, links] = _direct_shares(mine, way, most) * overview.link_bytes[links]
+
+    if listed:
+        outcome = simulate(scripts, topology, schedule.depth)
+    else:
+        staging = costs.staging * np.where(costs.shared, 1, 1 - direct / overview.link_bytes)
+        outcome = simulate_links(
+            program, topology, staging, costs.local[processes], costs.last[processes], ints(rounds)
+        )
+        if not overview.examined:
+            notes["direct"] = "There are too many copies to list, so every message is counted and priced as staged."
+        elif overview.link_messages.max(initial=0) > most:
+            notes["direct"] = f"The direct bytes are estimated from {most:,} messages of each link."
+    if costs.shared.any():
+        notes["shared"] = "Through shared memory, even direct messages are priced as packed and unpacked."
+    sent, received = np.minimum(ints(np.rint(direct)), overview.link_bytes).sum(axis=1).tolist()
+    return Estimate(outcome, ints(rounds), ints(staging_bytes), (sent, received), tuple(notes.values()))

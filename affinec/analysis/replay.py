@@ -1,0 +1,156 @@
+"""Proves a schedule right by moving names in place of values, element by element.
+
+A *cell* is one element of one process's buffers. What each source cell holds and what each target cell must hold come
+from the layouts' own pieces; the plan has no say in either.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from affinec.analysis.cells import NOTHING, Cells, Moves, Step, Summand, cells_of, moves_of
+from affinec.analysis.script import Message, ScheduleError, Script, Turn, pair_up
+from affinec.geometry.columns import Ints, ints
+from affinec.ir.program import Program
+
+_NEVER = 1 << 62
+
+
+class _Values(NamedTuple):
+    """Elements on their way."""
+
+    element: Ints  # as in `Cells`
+    addends: Ints  # how many make up the element: 1 unless this is one of them
+    position: Ints  # which of them it is, in mesh order
+    group: Ints  # the rank that holds the first
+
+
+class _Process:
+    def __init__(self, process: int, cells: Cells) -> None:
+        self.process, self.cells = process, cells
+        # From which of its turns each cell can be read. A target's value is checked as it is written.
+        self.since = np.where(np.arange(len(cells.element)) < cells.sources, -_NEVER, _NEVER)
+        self._added: list[tuple[int, Summand, _Values]] = []
+
+    def fail(self, cell: int, problem: str) -> NoReturn:
+        raise ScheduleError(f"process {self.process}: {self.cells.describe(int(cell))} {problem}")
+
+    def _check(self, cells: Ints, wrong: np.ndarray, problem: str) -> None:
+        if wrong.any():
+            self.fail(cells[wrong][0], problem)
+
+    def _check_range(self, cells: Ints) -> None:
+        if ((cells < 0) | (cells >= len(self.since))).any():
+            raise ScheduleError(f"process {self.process} reaches outside its buffers")
+
+    def read(self, cells: Ints, finished: int) -> _Values:
+        """Reads when the process has finished this many turns."""
+        self._check_range(cells)
+        self._check(cells, self.cells.element[cells] == NOTHING, "is padding, and is read")
+        self._check(cells, self.since[cells] > finished, "is passed on before it has arrived")
+        return _Values(self.cells.element[cells], *self.cells.addend[:, cells])
+
+    def _check_origin(self, cells: Ints, values: _Values) -> None:
+        self._check_range(cells)
+        self._check(cells, cells < self.cells.sources, "is in a source, and is written")
+        wrong = np.flatnonzero(values.element != self.cells.element[cells])
+        if len(wrong):
+            self.fail(cells[wrong[0]], f"is filled with {self.cells.name_of(int(values.element[wrong[0]]))}")
+
+    def _mark(self, cells: Ints, since: int) -> None:
+        ordered = np.sort(cells)
+        self._check(ordered[1:], ordered[1:] == ordered[:-1], "is written twice")
+        self._check(cells, self.since[cells] != _NEVER, "is written twice")
+        self.since[cells] = since
+
+    def write(self, summand: Summand, values: _Values, turn: int) -> None:
+        """Writes plain values at once, and keeps addends for `add_up`. The turn of a local copy is -1."""
+        cells, position = summand
+        self._check_origin(cells, values)
+        plain = position < 0
+        self._check(cells, plain & (values.addends > 1), "is filled with one addend, not the sum")
+        self._check(cells, ~plain & (values.addends == 1), "has a whole value added to it")
+        self._check(cells, ~plain & (values.position != position), "has its addends out of mesh order")
+        self._mark(cells[plain], turn + 1 if turn >= 0 else _NEVER - 1)
+        if not plain.all():
+            kept = _Values(*(column[~plain] for column in values))
+            self._added.append((turn, Summand(cells[~plain], position[~plain]), kept))
+
+    def add_up(self, turn: int) -> None:
+        """Takes the sums of a turn: its addends are gone from staging after it."""
+        arrived = [summand.cells for when, summand, _ in self._added if when == turn]
+        if not arrived:
+            return
+        due, terms, kept = np.unique(np.concatenate(arrived)), [], []
+        for when, summand, values in self._added:
+            used = np.isin(summand.cells, due)
+            terms.append(np.stack([summand.cells, *values[1:]])[:, used])
+            if not used.all():
+                rest = Summand(summand.cells[~used], summand.position[~used])
+                kept.append((when, rest, _Values(*(column[~used] for column in values))))
+        self._added = kept
+        table = np.concatenate(terms, axis=1)
+        cells, addends, position, group = table[:, np.lexsort((table[2], table[0]))]
+        first = np.searchsorted(cells, cells)
+        count = np.searchsorted(cells, cells, side="right") - first
+        incomplete = (count != addends) | (position != np.arange(len(cells)) - first)
+        self._check(cells, incomplete, "does not get each addend once, in one round")
+        self._check(cells, group != group[first], "sums the addends of different replicas")
+        self._mark(due, turn + 1)
+
+    def finish(self, repeats: tuple[Ints, Ints]) -> None:
+        self.write(Summand(repeats[1], np.full_like(repeats[1], -1)), self.read(repeats[0], _NEVER - 1), -1)
+        for _, summand, _ in self._added:
+            self.fail(summand.cells[0], "has an addend that is in no sum")
+        missing = (self.since == _NEVER) & (self.cells.element != NOTHING)
+        self._check(np.arange(len(missing)), missing, "is never written")
+
+
+def _script(steps: Sequence[Step]) -> Script:
+    return Script(
+        [
+            Turn(
+                step.round,
+                [Message(peer, len(cells)) for peer, cells in step.sends.items()],
+                [Message(peer, len(summand.cells)) for peer, summand in step.receives.items()],
+                step.waits,
+            )
+            for step in steps
+        ]
+    )
+
+
+def replay(program: Program, moves: Mapping[int, Moves] | None = None) -> int:
+    """Proves that every target element is written once, from the right origin. Returns how many there are.
+
+    `moves` are the program's own unless given. Raises `ScheduleError` at the first fault.
+    """
+    cells = cells_of(program)
+    moves = moves_of(program, cells) if moves is None else moves
+    depth = program.whole.depth
+    pair_up({process: _script(mine.steps) for process, mine in moves.items()}, depth)
+    processes = {process: _Process(process, each) for process, each in cells.items()}
+    rounds: dict[int, list[tuple[int, int, Step]]] = defaultdict(list)
+    for process, mine in moves.items():
+        processes[process].write(mine.local[1], processes[process].read(mine.local[0], 0), -1)
+        for turn, step in enumerate(mine.steps):
+            rounds[step.round].append((process, turn, step))
+
+    for number in sorted(rounds):
+        mail = {}
+        for process, turn, step in rounds[number]:
+            finished = turn if step.waits else turn - depth + 1
+            for peer, read in step.sends.items():
+                mail[process, peer] = processes[process].read(read, finished)
+        for process, turn, step in rounds[number]:
+            for peer, summand in step.receives.items():
+                processes[process].write(summand, mail[peer, process], turn)
+            processes[process].add_up(turn)
+
+    for process, state in processes.items():
+        state.finish(moves[process].repeats if process in moves else (ints([]), ints([])))
+    return sum(int((each.element[each.sources :] != NOTHING).sum()) for each in cells.values())

@@ -1,0 +1,175 @@
+"""What a transfer costs, before it runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from affinec.analysis.bounds import Baseline, gather_and_broadcast, lower_bound
+from affinec.analysis.estimate import estimate
+from affinec.analysis.machine import RESOURCES
+from affinec.analysis.timeline import Timeline
+from affinec.analysis.trace import chrome_trace
+from affinec.compiler import compile
+from affinec.errors import AffinecError
+from affinec.geometry.columns import ints, sum_by
+from affinec.ir.layout import Spec
+from affinec.ir.plan import Plan
+from affinec.ir.program import Program
+from affinec.ir.schedule import ADDEND, FORWARD
+from affinec.ir.topology import Topology, topology_to_json
+from affinec.schedule.flows import Demand, find_flows
+
+_COSTLIEST = 10
+
+
+class ProcessCost(NamedTuple):
+    process: int
+    sent_bytes: int
+    received_bytes: int
+    local_copy_bytes: int
+    staging_bytes: int
+    rounds: int
+    messages: int  # sent and received
+    seconds: float  # until it has finished
+    bubble_seconds: float  # of those, the time in which its busiest resource stands idle
+
+
+class TensorCost(NamedTuple):
+    """It stands for `alike` more tensors of the same geometry, which cost the same."""
+
+    name: str
+    network_bytes: int
+    inter_node_bytes: int
+    local_copy_bytes: int
+    alike: int
+
+
+class Busiest(NamedTuple):
+    """The resource on which this schedule puts the most work."""
+
+    process: int
+    resource: str
+    seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """Bytes and rounds are those of a run. Times are simulated. docs/cost.md explains every field."""
+
+    network_bytes: int
+    inter_node_bytes: int
+    relayed_bytes: int
+    local_copy_bytes: int
+    messages: int
+    rounds: int
+    staging_bytes: int
+    direct_sent_bytes: int
+    staged_sent_bytes: int
+    direct_received_bytes: int
+    staged_received_bytes: int
+    seconds: float
+    lower_bound_seconds: float
+    bottleneck: str
+    bottleneck_bytes: int
+    busiest: Busiest | None
+    gather_and_broadcast: Baseline
+    notes: tuple[str, ...]
+    tensors: tuple[TensorCost, ...] = field(repr=False)
+    processes: tuple[ProcessCost, ...] = field(repr=False)
+    topology: Topology = field(repr=False)
+    program: Program = field(repr=False)
+    timeline: Timeline = field(repr=False)
+
+    def to_json(self) -> dict[str, Any]:
+        """What `affinec inspect --json` prints."""
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return value._asdict() if hasattr(value, "_asdict") else list(map(plain, value))
+            return topology_to_json(value) if isinstance(value, Topology) else value
+
+        return {name: plain(value) for name, value in vars(self).items() if name not in ("program", "timeline")}
+
+    def trace(self) -> dict[str, Any]:
+        """The simulated run as a Chrome trace, ready for `json.dump`."""
+        return chrome_trace(self.program, self.timeline)
+
+    def html(self) -> str:
+        """One self-contained page."""
+        from affinec.analysis.page import page_of
+
+        return page_of(self)
+
+
+def _costliest(program: Program, demand: Demand, per_node: int) -> tuple[TensorCost, ...]:
+    schedule = program.whole
+    legs, flows = schedule.legs, schedule.flows
+    elements, own = legs.stop - legs.start, legs.sender == legs.receiver
+    nbytes = elements * schedule.widths[np.where(own & (legs.kind < ADDEND), flows.stored[legs.flow], legs.wire(flows))]
+    far = legs.sender // per_node != legs.receiver // per_node
+    each = np.stack([sum_by(legs.flow, nbytes * chosen, len(flows)) for chosen in (~own, far, own)]) / flows.elements
+    repeats = ints([sum(times for _, times in party.repeats) for party in demand.parties])
+    each[2] += repeats[demand.receivers] * schedule.widths[flows.stored]
+    costs = []
+    for job, flow_of in zip(schedule.jobs, schedule.flow_of, strict=True):
+        network, between, local = map(round, (each[:, flow_of] @ job.batch.template.sizes).tolist())
+        name = program.plan.tensors[job.batch.tensors[0]].name
+        costs.append(TensorCost(name, network, between, local, len(job.batch.tensors) - 1))
+    costs.sort(key=lambda cost: (cost.network_bytes, cost.local_copy_bytes), reverse=True)
+    return tuple(costs[:_COSTLIEST])
+
+
+def inspect(program: Program | Spec | Plan, topology: Topology | None = None) -> Report:
+    """Prices a program as it is, on `topology` or else on the one that it was made for. A spec is compiled first."""
+    if not isinstance(program, Program | Spec | Plan):
+        raise AffinecError(f"inspect takes a program or a spec, not {type(program).__name__}", help="see affinec.load")
+    if not isinstance(topology, Topology | None):
+        raise AffinecError(f"topology must be a Topology, not {type(topology).__name__}", help="see Topology.load")
+    if not isinstance(program, Program):
+        program = compile(program, topology=topology)
+    topology = topology or program.topology
+    schedule, overview, per_node = program.whole, program.overview, topology.processes_per_node
+    links, legs, named = schedule.links, schedule.legs, ints(schedule.processes)
+
+    outcome, rounds, staging, direct, notes = estimate(program, topology)
+    demand = find_flows(schedule.jobs, None)
+    bound = lower_bound(program, demand, topology)
+    ends = (links.sender, links.receiver)
+    sent, received = (sum_by(end, overview.link_bytes, program.size)[named] for end in ends)
+    messages = sum_by(np.concatenate(ends), np.tile(overview.link_messages, 2), program.size)[named]
+    local = schedule.local_copy_bytes[named]
+    columns = named, sent, received, local, staging, rounds, messages, outcome.finish, outcome.bubbles
+    busiest = None
+    if outcome.work.any():
+        resource, place = divmod(int(outcome.work.argmax()), len(named))
+        busiest = Busiest(int(named[place]), RESOURCES[resource], float(outcome.work.max()))
+    network = int(sent.sum())
+    relayed = ((legs.stop - legs.start) * schedule.widths[legs.wire(schedule.flows)])[legs.kind == FORWARD]
+    return Report(
+        network_bytes=network,
+        inter_node_bytes=int(overview.link_bytes[links.sender // per_node != links.receiver // per_node].sum()),
+        relayed_bytes=int(relayed.sum()),
+        local_copy_bytes=int(local.sum()),
+        messages=int(overview.link_messages.sum()),
+        rounds=int(rounds.max(initial=0)),
+        staging_bytes=int(staging.max(initial=0)),
+        direct_sent_bytes=direct[0],
+        staged_sent_bytes=network - direct[0],
+        direct_received_bytes=direct[1],
+        staged_received_bytes=network - direct[1],
+        seconds=outcome.seconds,
+        lower_bound_seconds=bound.seconds,
+        bottleneck=bound.bottleneck,
+        bottleneck_bytes=bound.nbytes,
+        busiest=busiest,
+        gather_and_broadcast=gather_and_broadcast(program, demand, topology),
+        notes=notes + outcome.timeline.notes,
+        tensors=_costliest(program, demand, per_node),
+        processes=tuple(map(ProcessCost, *(column.tolist() for column in columns))),
+        topology=topology,
+        program=program,
+        timeline=outcome.timeline,
+    )

@@ -1,0 +1,135 @@
+"""A schedule as plain lists, one for each process, and the checks that it cannot hang."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from affinec.errors import AffinecError
+
+
+class ScheduleError(AffinecError):
+    """A schedule that would hang or deliver wrong data."""
+
+    code = "A600"
+
+
+class DeadlockError(ScheduleError):
+    """Each process of `cycle` waits for the next, and the last for the first."""
+
+    def __init__(self, message: str, cycle: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.cycle = tuple(cycle)
+
+
+class Message(NamedTuple):
+    """One end of a message. The n-th send to a peer meets that peer's n-th receive: there are no tags."""
+
+    peer: int
+    nbytes: int
+    staging: float = 0.0  # seconds to pack it, or to unpack it
+
+
+class Turn(NamedTuple):
+    round: int
+    sends: Sequence[Message] = ()
+    receives: Sequence[Message] = ()
+    waits: bool = False  # it is packed only once the turn before has been unpacked
+
+
+class Script(NamedTuple):
+    turns: Sequence[Turn]
+    local: float = 0.0  # seconds of copies that are spread over the turns
+    last: float = 0.0  # seconds of copies after the last turn
+
+
+class Pairing(NamedTuple):
+    """Both ends of a message, and the number of the turn that has each."""
+
+    sender: int
+    receiver: int
+    send_turn: int
+    receive_turn: int
+    send: Message
+    receive: Message
+
+
+def pair_up(scripts: Mapping[int, Script], depth: int) -> list[Pairing]:
+    """The messages of a sound schedule. Raises `ScheduleError` for any other."""
+    links: dict[tuple[int, int], tuple[list[tuple[int, Message]], ...]] = defaultdict(lambda: ([], []))
+    for process, script in scripts.items():
+        for number, turn in enumerate(script.turns):
+            for message in turn.sends:
+                links[process, message.peer][0].append((number, message))
+            for message in turn.receives:
+                links[message.peer, process][1].append((number, message))
+    pairings = []
+    for (sender, receiver), (sends, receives) in links.items():
+        if len(sends) != len(receives):
+            raise ScheduleError(
+                f"the schedule would hang: process {sender} posts {len(sends)} sends to process {receiver}, "
+                f"which posts {len(receives)} receives from it"
+            )
+        for (sent_in, send), (received_in, receive) in zip(sends, receives, strict=True):
+            if send.nbytes != receive.nbytes:
+                raise ScheduleError(
+                    f"process {sender} sends {send.nbytes} bytes in its turn {sent_in}, "
+                    f"but process {receiver} expects {receive.nbytes} in its turn {received_in}"
+                )
+            pairings.append(Pairing(sender, receiver, sent_in, received_in, send, receive))
+    disorder = _disorder(scripts, pairings)
+    if disorder:
+        _find_deadlock(scripts, pairings, depth)
+        raise ScheduleError(disorder)
+    return pairings
+
+
+def _disorder(scripts: Mapping[int, Script], pairings: Sequence[Pairing]) -> str:
+    """What breaks the order of rounds, if anything. In order, the earliest unfinished round can always finish."""
+    for process, script in scripts.items():
+        for before, after in pairwise(script.turns):
+            if before.round >= after.round:
+                return f"process {process} has round {after.round} after round {before.round}"
+    for sender, receiver, sent_in, received_in, _, _ in pairings:
+        sent, received = scripts[sender].turns[sent_in].round, scripts[receiver].turns[received_in].round
+        if sent != received:
+            return f"process {sender} sends in round {sent} what process {receiver} receives in round {received}"
+    return ""
+
+
+def _find_deadlock(scripts: Mapping[int, Script], pairings: Sequence[Pairing], depth: int) -> None:
+    """Lets every process go as far as it can, on a transport that buffers nothing."""
+    # By process and turn: the peer, the turn of its own that it must have reached to post its end, and our verb.
+    needs: dict[tuple[int, int], list[tuple[int, int, str]]] = defaultdict(list)
+    for sender, receiver, sent_in, received_in, _, _ in pairings:
+        ahead = 0 if scripts[sender].turns[sent_in].waits else depth - 1
+        needs[sender, sent_in].append((receiver, received_in - depth + 1, "send to"))
+        needs[receiver, received_in].append((sender, sent_in - ahead, "receive from"))
+
+    at = dict.fromkeys(scripts, 0)
+    blocked: dict[int, tuple[int, int, str]] = {}
+    sleepers: dict[int, list[int]] = defaultdict(list)
+    awake = list(scripts)
+    while awake:
+        process = awake.pop()
+        blocked.pop(process, None)
+        while at[process] < len(scripts[process].turns):
+            unmet = next((need for need in needs[process, at[process]] if at[need[0]] < need[1]), None)
+            if unmet:
+                blocked[process] = unmet
+                sleepers[unmet[0]].append(process)
+                break
+            at[process] += 1
+            awake += sleepers.pop(process, ())
+    if not blocked:
+        return
+    path: dict[int, int] = {}
+    process = min(blocked)
+    while process not in path:
+        path[process] = len(path)
+        process = blocked[process][0]
+    cycle = list(path)[path[process] :]
+    steps = (f"process {p} waits in its turn {at[p]} to {blocked[p][2]} process {blocked[p][0]}" for p in cycle)
+    raise DeadlockError(f"the schedule would hang: {'; '.join(steps)}", cycle)

@@ -1,0 +1,57 @@
+"""Simulates a schedule that is written out process by process."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from affinec.analysis.machine import MAX_CELLS, Machine, Outcome, Recorder, Round
+from affinec.analysis.script import Message, Script, Turn, pair_up
+from affinec.analysis.timeline import Floats
+from affinec.geometry.columns import ceildiv, ints
+from affinec.ir.topology import Topology
+from affinec.schedule.process import SEND
+from affinec.schedule.turns import Turns
+
+
+def script_of(turns: Turns, staging: Floats, local: float, last: float) -> Script:
+    """`staging` is the seconds to pack or unpack each message of `turns`."""
+    ends: list[tuple[list[Message], list[Message]]] = [([], []) for _ in range(len(turns))]
+    columns = turns.turn, turns.direction, turns.peer, turns.nbytes, staging
+    for turn, direction, peer, nbytes, seconds in zip(*(column.tolist() for column in columns), strict=True):
+        ends[turn][direction != SEND].append(Message(peer, nbytes, seconds))
+    rows = zip(turns.rounds.tolist(), ends, turns.waits.tolist(), strict=True)
+    return Script([Turn(number, sends, receives, waits) for number, (sends, receives), waits in rows], local, last)
+
+
+def simulate(scripts: Mapping[int, Script], topology: Topology, depth: int = 2) -> Outcome:
+    """Plays every process's turns in their order, with `depth` of them in flight.
+
+    Raises `ScheduleError` if the two ends of a message disagree, and `DeadlockError` for a cycle of waiting processes.
+    """
+    pairings = pair_up(scripts, depth)
+    processes = sorted(scripts)
+    place = {process: index for index, process in enumerate(processes)}
+    rounds: dict[int, list[tuple[int, int, int, float, float]]] = defaultdict(list)
+    for sender, receiver, turn, _, send, receive in pairings:
+        row = place[sender], place[receiver], send.nbytes, send.staging, receive.staging
+        rounds[scripts[sender].turns[turn].round].append(row)
+    waiting: dict[int, list[int]] = defaultdict(list)
+    counts = np.zeros(len(processes))
+    for process, script in scripts.items():
+        for each in script.turns:
+            counts[place[process]] += bool(each.sends or each.receives)
+            if each.waits:
+                waiting[each.round].append(place[process])
+
+    numbers = sorted(rounds)
+    merged = max(1, ceildiv(len(numbers) * len(processes), MAX_CELLS))
+    recorder = Recorder(len(processes), ints(numbers[::merged]), merged, len(pairings))
+    local, last = np.array([scripts[process][1:] for process in processes], np.float64).reshape(-1, 2).T
+    machine = Machine(topology, ints(processes), depth, local / np.maximum(counts, 1), recorder)
+    for number in numbers:
+        senders, receivers, nbytes, pack, unpack = map(np.array, zip(*sorted(rounds[number]), strict=True))
+        machine.play(Round(number, senders, receivers, nbytes, pack, unpack, ints(waiting[number])))
+    return machine.finish(last + local * (counts == 0))

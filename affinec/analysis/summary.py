@@ -1,0 +1,131 @@
+"""A report in words and tables of plain text, for the terminal and for the page."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from affinec.analysis.report import ProcessCost, Report
+from affinec.analysis.units import format_bytes, format_rate, format_seconds
+from affinec.ir.topology import BUILT_IN
+
+MAX_ROWS = 48
+"""With more processes than this, a row stands for a range of them."""
+
+
+class Table(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def range_text(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}-{last}"
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def title_of(report: Report) -> str:
+    return f"{report.program.source.name} -> {report.program.target.name}"
+
+
+def setting_of(report: Report) -> str:
+    """One sentence on the transfer and the cluster."""
+    topology = report.topology
+    nodes = len({row.process // topology.processes_per_node for row in report.processes})
+    name = next((f" ({name}, datasheet figures)" for name, known in BUILT_IN.items() if known == topology), "")
+    return (
+        f"{counted(len(report.program.plan.tensors), 'tensor')}, "
+        f"{counted(len(report.processes), 'process', 'processes')} on {counted(nodes, 'node')}; "
+        f"{format_rate(topology.intra_node.bandwidth)} within a node, "
+        f"{format_rate(topology.inter_node.bandwidth)} between nodes{name}"
+    )
+
+
+def _ratio(value: float, base: float, name: str) -> str:
+    return f"{value / base:,.2f} times the {name}" if base else ""
+
+
+def totals_of(report: Report) -> list[tuple[str, str, str]]:
+    """Each figure's name, its value and a remark."""
+    usual, busiest = report.gather_and_broadcast, report.busiest
+    rows = [
+        ("estimate", format_seconds(report.seconds), _ratio(report.seconds, report.lower_bound_seconds, "lower bound")),
+        (
+            "lower bound",
+            format_seconds(report.lower_bound_seconds),
+            f"bottleneck: {report.bottleneck}, {format_bytes(report.bottleneck_bytes)}",
+        ),
+    ]
+    if busiest:
+        remark = f"process {busiest.process}, {busiest.resource}, {busiest.seconds / report.seconds:.0%} of the time"
+        rows.append(("busiest", format_seconds(busiest.seconds), remark))
+    usual_costs = (
+        _ratio(usual.seconds, report.seconds, "estimate"),
+        f"{format_bytes(usual.network_bytes)} sent",
+        f"{format_bytes(usual.staging_bytes)} staged",
+    )
+    return [
+        *rows,
+        ("gather, broadcast", format_seconds(usual.seconds), ", ".join(filter(None, usual_costs))),
+        (
+            "network",
+            format_bytes(report.network_bytes),
+            f"{format_bytes(report.inter_node_bytes)} between nodes, {format_bytes(report.relayed_bytes)} relayed",
+        ),
+        ("sent direct", format_bytes(report.direct_sent_bytes), f"{format_bytes(report.staged_sent_bytes)} staged"),
+        (
+            "received direct",
+            format_bytes(report.direct_received_bytes),
+            f"{format_bytes(report.staged_received_bytes)} staged",
+        ),
+        ("local copies", format_bytes(report.local_copy_bytes), ""),
+        ("messages", f"{report.messages:,}", f"at most {counted(report.rounds, 'round')} on a process"),
+        (
+            "staging",
+            format_bytes(report.staging_bytes),
+            f"the most on a process, of a budget of {format_bytes(report.program.budget.total_bytes)}",
+        ),
+    ]
+
+
+def _ranges(report: Report) -> list[Sequence[ProcessCost]]:
+    """Neighbours with about the same bytes; or, if those are still too many, equal shares of the processes."""
+    rows = report.processes
+    if len(rows) <= MAX_ROWS:
+        return [[row] for row in rows]
+    groups: list[list[ProcessCost]] = [[rows[0]]]
+    for row in rows[1:]:
+        if all(abs(a - b) <= 0.05 * max(a, b) for a, b in zip(row[1:4], groups[-1][0][1:4], strict=True)):
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    step = -(-len(rows) // (MAX_ROWS // 2))
+    return [*groups] if len(groups) <= MAX_ROWS else [rows[start : start + step] for start in range(0, len(rows), step)]
+
+
+def process_table(report: Report) -> Table:
+    rows = []
+    for group in _ranges(report):
+        most = ProcessCost(*map(max, zip(*group, strict=True)))
+        sizes = most.sent_bytes, most.received_bytes, most.local_copy_bytes, most.staging_bytes
+        counts = f"{most.messages:,}", f"{most.rounds:,}"
+        times = format_seconds(most.seconds), format_seconds(most.bubble_seconds)
+        rows.append((range_text(group[0].process, most.process), *map(format_bytes, sizes), *counts, *times))
+    title = "Processes" if len(rows) == len(report.processes) else "Processes (the largest figure in each range)"
+    header = ("process", "sent", "received", "local", "staging", "messages", "rounds", "finish", "bubbles")
+    return Table(title, header, rows)
+
+
+def tensor_table(report: Report) -> Table:
+    rows = [
+        (
+            cost.name,
+            *map(format_bytes, (cost.network_bytes, cost.inter_node_bytes, cost.local_copy_bytes)),
+            f"{cost.alike:,}",
+        )
+        for cost in report.tensors
+    ]
+    return Table("Costliest tensors", ("tensor", "network", "between nodes", "local", "others alike"), rows)

@@ -1,0 +1,81 @@
+"""Times the probes on every process of a group, through the real runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import zlib
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import affinec
+from affinec.calibration.probes import COPY_PROBES, LINK_PROBES, Probe
+from affinec.errors import TransferError
+from affinec.runtime import host
+from affinec.runtime.transports.shm import ShmTransport
+from affinec.trial import choose_device, filled
+
+_BURST = 3  # runs in a row; the first only warms the caches and brings the processes into step
+
+
+def node_size(hosts: list[int]) -> int:
+    """The processes of a node, from each process's host."""
+    sizes = [len(list(run)) for _, run in groupby(hosts)]
+    if len(sizes) != len(set(hosts)) or len(set(sizes)) > 1:
+        raise TransferError(
+            "a topology needs equally many processes on each host, numbered host by host, "
+            f"but the hosts take turns with {', '.join(map(str, sizes[:8]))}{', ...' * (len(sizes) > 8)} processes"
+        )
+    return sizes[0]
+
+
+def _hosts() -> list[int]:
+    mine = torch.tensor([zlib.crc32(host.host_identity().encode())])
+    everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, mine)
+    return [int(each) for each in everyone]
+
+
+def _time(
+    probes: Mapping[str, Probe], ring: tuple[int, int, bool], device: str, transport: str, repeat: int
+) -> tuple[dict[str, float], bool]:
+    """Each probe's median, over runs, of the slowest process's seconds; and whether any went through shared memory."""
+    rank, transfers = dist.get_rank(), []
+    times = torch.zeros(repeat, len(probes), _BURST, dtype=torch.float64)
+    with contextlib.ExitStack() as stack:
+        for probe in probes.values():
+            program = probe.program(*ring)
+            source, target = filled(program.source, rank, 1, device), filled(program.target, rank, 0, device)
+            transfers.append(stack.enter_context(affinec.prepare(program, source, target, transport=transport)))
+        for turn in times:  # the probes take turns, so that a noisy moment spoils few runs of each
+            for transfer, burst in zip(transfers, turn, strict=True):
+                dist.barrier()
+                marks = [time.perf_counter()]
+                for _ in burst:
+                    transfer.run()
+                    marks.append(time.perf_counter())
+                burst[:] = torch.tensor(marks, dtype=torch.float64).diff()
+        shared = any(isinstance(each, ShmTransport) for transfer in transfers for each in transfer._wiring.transports)
+    dist.all_reduce(times, dist.ReduceOp.MAX)
+    medians = times[:, :, 1:].transpose(0, 1).flatten(1).median(dim=1).values
+    return dict(zip(probes, medians.tolist(), strict=True)), shared
+
+
+def measure(kind: str, transport: str, repeat: int) -> dict[str, Any]:
+    """Every process calls it. The result is plain JSON, for `fit.fitted_topology`."""
+    device = choose_device(kind, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
+    per_node = node_size(_hosts())
+    nodes = dist.get_world_size() // per_node
+    result: dict[str, Any] = {"nodes": nodes, "processes_per_node": per_node}
+    copies = COPY_PROBES
+    for name, across in (("intra_node", False), ("inter_node", True)):
+        if (nodes if across else per_node) > 1:
+            chosen = "auto" if across and transport == "shm" else transport
+            seconds, shared = _time({**LINK_PROBES, **copies}, (nodes, per_node, across), device, chosen, repeat)
+            result[name], copies = {"seconds": seconds, "shared_memory": shared}, {}
+    return result

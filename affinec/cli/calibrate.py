@@ -1,0 +1,41 @@
+"""`affinec calibrate`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from affinec.cli.run import DeviceKind, TransportKind
+from affinec.errors import AffinecError
+from affinec.files import write_whole
+
+_LINKS = ("intra_node", "inter_node")
+
+
+def command(
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The topology file to write.")],
+    device: Annotated[DeviceKind, typer.Option(help="Where the buffers live.")] = DeviceKind.cpu,
+    transport: Annotated[TransportKind, typer.Option(help="How processes exchange bytes.")] = TransportKind.auto,
+    repeat: Annotated[int, typer.Option(min=1, max=10_000, help="Times to measure each probe.")] = 9,
+) -> None:
+    """Measure the links and copy speeds of this machine or, under torchrun, of the cluster."""
+    from affinec.calibration.fit import fitted_topology
+    from affinec.calibration.measure import measure
+    from affinec.ir.topology_file import topology_text
+    from affinec.runtime.launch import launch, under_torchrun
+
+    writes = not under_torchrun() or os.environ["RANK"] == "0"
+    if writes and (output.is_dir() or not output.parent.is_dir()):
+        problem = "it is a folder" if output.is_dir() else f"there is no folder {output.parent}"
+        raise AffinecError(f"cannot write {output}: {problem}")
+    measured = launch(measure, 2, device.value, transport.value, repeat)[0]
+    if writes:
+        size = measured["nodes"] * measured["processes_per_node"]
+        lines = [f"# From affinec calibrate --device {device} --transport {transport}, on {size} processes."]
+        lines += [f"# [{name}] was not measured, and is the default." for name in _LINKS if name not in measured]
+        text = "\n".join([*lines, topology_text(fitted_topology(measured))])
+        print(text, end="")
+        write_whole(output, text)
