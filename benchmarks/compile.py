@@ -33,7 +33,7 @@ from affinec.ir.plan import Plan
 from affinec.schedule.turns import turns_of
 
 MIB = 1 << 20
-MAPS = {"interleaved": workloads.interleaved_maps, "comb": workloads.comb_maps}
+MAPS = {"interleaved": workloads.interleaved_maps, "comb": workloads.comb_maps, "shuffled": workloads.shuffled_maps}
 
 
 class Result(NamedTuple):
@@ -120,6 +120,12 @@ def interleaved() -> Iterator[Result]:
     yield Result(name, ours, f"DeepSpeed {peer}", f"{ratio:.0f}x as fast", "25x", ratio >= 25)
 
 
+def shuffled() -> Iterator[Result]:
+    """The pieces of `interleaved` and `comb` come in runs that fold before the sweep. These do not."""
+    name, ours, peer, ratio = beside_peer("shuffled", 4096, lifted=True, repeats=3)
+    yield Result(name, ours, f"DeepSpeed {peer}, limits lifted", f"{ratio:.0f}x as fast")
+
+
 def comb() -> Iterator[Result]:
     name, ours, peer, ratio = beside_peer("comb", 1023, lifted=True, repeats=3)
     yield Result(name, ours, f"DeepSpeed {peer}, limits lifted", f"{ratio:.0f}x as fast")
@@ -149,7 +155,8 @@ def scaling() -> Iterator[Result]:
             yield Result(f"{name}, {pieces:,} pieces", duration(now), beside, f"{growth:.1f}x", "15x", growth <= 15)
         dicts, peak = peak_mib(MAPS[name], sizes[-1]), peak_mib(_compile_maps, name, sizes[-1])
         what, beside = f"{name}, {sizes[-1]:,} pieces, peak memory", f"{dicts:.0f} MiB for the input dicts alone"
-        yield Result(what, f"{peak:.0f} MiB", beside, f"{peak - dicts:.0f} MiB more", "1 GiB in all", peak < 1024)
+        goal = ("", None) if name == "shuffled" else ("1 GiB in all", peak < 1024)
+        yield Result(what, f"{peak:.0f} MiB", beside, f"{peak - dicts:.0f} MiB more", *goal)
 
 
 def plan_text(text: str) -> Plan:
@@ -268,6 +275,7 @@ def start_up() -> Iterator[Result]:
 
 ROWS = {
     "interleaved": interleaved,
+    "shuffled": shuffled,
     "comb": comb,
     "scaling": scaling,
     "strided": strided,

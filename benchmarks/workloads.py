@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import random
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 Map = dict[str, Any]
@@ -141,21 +144,30 @@ def chunked_map(shape: list[int], axis: int, parts: int, replicas: int = 1) -> M
     return {"logical_shape": [*shape], "ranks": ranks}
 
 
-def interleaved_maps(rows: int) -> tuple[Map, Map]:
-    """Rows of 64 columns, each a piece, with row i on rank i % 8; to 8 blocks of rows."""
+def _dealt_maps(order: Sequence[int]) -> tuple[Map, Map]:
     ranks = {}
     for rank in range(8):
-        mine = enumerate(range(rank, rows, 8))
+        mine = enumerate(order[rank::8])
         pieces = [_piece([1, 64], [row * 64, [64, 1]], [place * 64, [64, 1]], [rank]) for place, row in mine]
         ranks[rank] = {"shard_shape": [len(pieces), 64], "pieces": pieces}
-    return {"logical_shape": [rows, 64], "ranks": ranks}, chunked_map([rows, 64], 0, 8)
+    return {"logical_shape": [len(order), 64], "ranks": ranks}, chunked_map([len(order), 64], 0, 8)
+
+
+def interleaved_maps(rows: int) -> tuple[Map, Map]:
+    """Rows of 64 columns, each a piece, with row i on rank i % 8; to 8 blocks of rows."""
+    return _dealt_maps(range(rows))
+
+
+def shuffled_maps(rows: int) -> tuple[Map, Map]:
+    """The same with the rows dealt at random, so that no pieces fold."""
+    return _dealt_maps(random.Random(0).sample(range(rows), rows))
 
 
 def comb_maps(pieces: int) -> tuple[Map, Map]:
     """A (2h, h + 1) tensor on one rank as h whole columns and 2h single elements; to 2 blocks of rows."""
     h = pieces // 3
-    shape = [2 * h, h + 1]
-    blocks = [([2 * h, 1], column) for column in range(h)] + [([1, 1], row * (h + 1) + h) for row in range(2 * h)]
-    listed = [_piece(extents, [at, [h + 1, 1]], [at, [h + 1, 1]], [0]) for extents, at in blocks]
+    height, width = shape = [2 * h, h + 1]
+    blocks = chain((([height, 1], column) for column in range(h)), (([1, 1], row * width + h) for row in range(height)))
+    listed = [_piece(extents, [at, [width, 1]], [at, [width, 1]], [0]) for extents, at in blocks]
     source = {"logical_shape": shape, "ranks": {0: {"shard_shape": [*shape], "pieces": listed}}}
     return source, chunked_map(shape, 0, 2)

@@ -36,6 +36,32 @@ def fold(blocks: Blocks, key: Ints, weights: list[int], meter: Meter) -> tuple[I
             return rows, merge_axes(blocks)
 
 
+def stack_runs(blocks: Blocks, key: Ints, shortest: int, meter: Meter) -> tuple[Ints, Blocks]:
+    """Makes one block, with one more axis, of each long run of neighbours that differ by a constant, rising step.
+
+    Unlike `fold` it sorts nothing and takes any blocks. Returns the first row of each result, and the results.
+    """
+    meter.compare(len(blocks), "folding")
+    # Link i is between block i and block i + 1.
+    linked = ~changes(key, *blocks.shape.T, *(column for space in blocks.strides.T for column in space))[1:]
+    turns = changes(linked)
+    for offset in blocks.offset.T:
+        step = np.diff(offset)
+        linked &= step > 0
+        turns |= changes(step)
+    starts = np.flatnonzero(turns)
+    lengths = np.diff(starts, append=len(linked))
+    inside = np.repeat(linked[starts] & (lengths >= shortest - 1), lengths)
+    inside[starts[1:]] &= ~inside[starts[1:] - 1]  # a block that ends one run cannot also start the next
+    if not inside.any():
+        return np.arange(len(blocks)), blocks
+    rows = np.flatnonzero(np.concatenate(([True], ~inside)))
+    counts = np.diff(rows, append=len(blocks))
+    shape, offset = np.column_stack([counts, blocks.shape[rows]]), blocks.offset[rows]
+    step = blocks.offset[rows + (counts > 1)] - offset
+    return rows, Blocks(shape, offset, np.concatenate([step[:, :, None], blocks.strides[rows]], axis=2))
+
+
 def _all_differ(key: Ints) -> bool:
     return bool(changes(np.sort(key)).all())
 

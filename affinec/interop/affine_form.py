@@ -222,22 +222,14 @@ class _Reader:
         return np.repeat(numbers, [length for _, length in runs])
 
 
-def _joined(batches: list[Ints]) -> Ints:
-    """The rows of all batches, with axes of extent 1 added where a batch has fewer than another."""
-    if len(batches) == 1:
-        return batches[0]
-    axes = max(((batch.shape[1] - _SHAPE) // 3 for batch in batches), default=1)
-    table = np.zeros((sum(map(len, batches)), _SHAPE + 3 * axes), np.int64)
-    end = len(table)
-    while batches:  # each is freed as soon as it is copied
-        batch = batches.pop()
-        rows, end = table[end - len(batch) : end], end - len(batch)
-        own = (batch.shape[1] - _SHAPE) // 3
-        rows[:, :_SHAPE], rows[:, _SHAPE : _SHAPE + axes - own] = batch[:, :_SHAPE], 1
-        for part in range(3):
-            stop = _SHAPE + (part + 1) * axes
-            rows[:, stop - own : stop] = batch[:, _SHAPE + part * own : _SHAPE + (part + 1) * own]
-    return table
+def _widened(rows: Ints, width: int) -> Ints:
+    """The rows with outer axes of extent 1 added, until they are `width` words long."""
+    own, extra = (rows.shape[1] - _SHAPE) // 3, (width - rows.shape[1]) // 3
+    if extra <= 0:
+        return rows
+    wide = np.insert(rows, np.repeat(_SHAPE + own * np.arange(3), extra), 0, axis=1)
+    wide[:, _SHAPE : _SHAPE + extra] = 1
+    return np.ascontiguousarray(wide)
 
 
 def _shards(entries: Any) -> dict[int, tuple[Shape, Sequence[Any]]]:
@@ -264,16 +256,18 @@ def parse_map(entry: Any) -> StoredMap:
     ranks, lists = list(shards), [pieces for _, pieces in shards.values()]
     bounds = bounds_of([len(each) for each in lists])
     pieces: list[Any] = reduce(iadd, lists, [])
-    reader, batches = _Reader(), []
+    reader, table = _Reader(), np.zeros((0, _SHAPE + 3), np.int64)
     for start in range(0, len(pieces), _BATCH):
         batch = pieces[start : start + _BATCH]
         try:
-            batches.append(reader.rows(batch))
+            rows = reader.rows(batch)
         except (ValueError, TypeError, KeyError, struct.error, InvalidMapError):
             batch = [_plain_piece(piece, _describe(ranks, bounds, row)) for row, piece in enumerate(batch, start)]
             axes = max(1, *(len(piece["shape"]) for piece in batch))
             for piece in batch:
                 _widen(piece, axes)
-            batches.append(reader.rows(batch))
+            rows = reader.rows(batch)
+        table = _widened(table, rows.shape[1]) if start else np.empty((len(pieces), rows.shape[1]), np.int64)
+        table[start : start + _BATCH] = _widened(rows, table.shape[1])
     shard_shapes = [shard_shape for shard_shape, _ in shards.values()]
-    return StoredMap(shape, ranks, shard_shapes, bounds, _joined(batches), list(reader.locations), list(reader.scales))
+    return StoredMap(shape, ranks, shard_shapes, bounds, table, list(reader.locations), list(reader.scales))

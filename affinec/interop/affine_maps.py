@@ -14,13 +14,15 @@ import numpy as np
 from affinec.check.witness import describe_ranks
 from affinec.errors import AffinecError, InvalidMapError, LimitError, labelled
 from affinec.geometry.blocks import Blocks, dense_strides, merge_axes, sort_axes
-from affinec.geometry.columns import Bools, Ints, distinct, gather_runs, ints, order_by
+from affinec.geometry.columns import Bools, Ints, changes, distinct, gather_runs, ints, order_by
 from affinec.geometry.meter import Meter
 from affinec.geometry.radix import to_boxes
 from affinec.interop.affine_form import StoredMap, parse_map
 from affinec.interop.affine_holders import Holding
 from affinec.ir.dtypes import FLOAT_BITS, DType, as_dtype
 from affinec.ir.layout import LOCAL, LOGICAL, MAX_BYTES, ONE, Buffer, Layout, Part, Pieces, Shape, Spread, Tensor
+
+_BATCH = 1 << 14
 
 
 class _Geometry(NamedTuple):
@@ -85,8 +87,11 @@ def _geometry(stored: StoredMap, known: dict[Hashable, _Geometry], spreads: dict
     examples = np.unique(spread.variants, return_index=True)[1]
     shapes = tuple(stored.shard_shapes[example] for example in examples)
     variant, rows = gather_runs(stored.bounds, examples)
-    blocks = stored.blocks[rows]
-    real = _check_bounds(stored, rows, blocks, ints([math.prod(shape) for shape in shapes])[variant])
+    blocks = stored.blocks if len(rows) == len(stored.table) else stored.blocks[rows]
+    sizes, real = ints([math.prod(shape) for shape in shapes]), np.empty(len(rows), dtype=bool)
+    for start in range(0, len(rows), _BATCH):
+        batch = slice(start, start + _BATCH)
+        real[batch] = _check_bounds(stored, rows[batch], blocks[batch], sizes[variant[batch]])
     if not real.all():
         variant, rows, blocks = variant[real], rows[real], blocks[real]
     _check_locations(stored, rows, Holding(blocks, variant, math.prod(stored.shape), Meter()), spread)
@@ -108,7 +113,7 @@ def _check_bounds(stored: StoredMap, rows: Ints, blocks: Blocks, shard_sizes: In
     def refuse(faulty: Bools, problem: str) -> None:
         if faulty.any():
             index = int(faulty.argmax())
-            piece = stored.blocks[rows[index : index + 1]]
+            piece = blocks[index : index + 1]
             source, dest = ([int(piece.offset[0, s]), piece.strides[0, s].tolist()] for s in (LOGICAL, LOCAL))
             problem = problem.format(tensor=math.prod(stored.shape), shard=shard_sizes[index])
             details = f"shape {piece.shape[0].tolist()}, source {source}, dest {dest}"
@@ -123,13 +128,13 @@ def _check_bounds(stored: StoredMap, rows: Ints, blocks: Blocks, shard_sizes: In
             blocks.offset[:, space],
             np.where(steps > 0, np.ascontiguousarray(blocks.strides[:, space].T), 0),
         )
-        blocks.strides[:, space] = strides.T
         refuse(strides.min(axis=0) < 0, "has a negative stride")
         overflows = offset + (steps * strides.astype(np.float64)).sum(axis=0) > 1.5 * MAX_BYTES
         outside = overflows | (offset < 0) | (offset + (steps * strides).sum(axis=0) >= size)
         refuse(real & outside, f"reaches outside the {what} of {{{what}}} elements")
     overflows = np.log2(steps + 1).sum(axis=0) > math.log2(1.5 * MAX_BYTES)
     refuse(real & (overflows | (extents.prod(axis=0) > shard_sizes)), "is larger than the shard of {shard} elements")
+    blocks.strides[:] *= (steps > 0).T[:, None]
     return real
 
 
@@ -140,7 +145,8 @@ def _ranks_of(company: frozenset[int], ranks_by_variant: Sequence[Sequence[int]]
 def _check_locations(stored: StoredMap, rows: Ints, holding: Holding, spread: Spread) -> None:
     """A piece's locations must be just the ranks that hold all of it."""
     claims = stored.location_numbers[rows]
-    for piece in np.sort(distinct(holding.company, claims)[1]).tolist():
+    unlike = np.flatnonzero(changes(holding.company, claims))
+    for piece in np.sort(unlike[distinct(holding.company[unlike], claims[unlike])[1]]).tolist():
         claimed = stored.locations[claims[piece]]
         holders = set(_ranks_of(holding.companies[holding.company[piece]], spread.ranks_by_variant))
         if claimed != holders:

@@ -14,13 +14,16 @@ from affinec.check.holders import Use, check_coverage, find_holders
 from affinec.check.witness import describe_ranks
 from affinec.errors import AffinecError, InvalidMapError, labelled, suggest
 from affinec.geometry.columns import distinct_runs, ints
+from affinec.geometry.fold import stack_runs
 from affinec.geometry.meter import Meter
 from affinec.ir.budget import PlanBudget
 from affinec.ir.dtypes import FLOAT_BITS
-from affinec.ir.layout import Layout, Tensor
+from affinec.ir.layout import LOGICAL, Layout, Part, Pieces, Tensor
 from affinec.ir.plan import Batch, Plan, Storage, Template
 from affinec.plan.addends import addend_groups
 from affinec.plan.regions import build_template
+
+_SHORTEST_RUN = 32
 
 
 def plan_transfers(source: Layout, target: Layout, limits: PlanBudget | None = None) -> Plan:
@@ -35,6 +38,8 @@ def plan_transfers(source: Layout, target: Layout, limits: PlanBudget | None = N
     meter = Meter(limits.max_pair_checks, limits.max_pieces)
     _check_tensors(source, target)
     source, target = _typed_like(source, target), _typed_like(target, source)
+    given = source, target
+    source, target = _stacked(source, meter), _stacked(target, meter)
     check_fill(source, meter)
     check_fill(target, meter)
 
@@ -59,7 +64,31 @@ def plan_transfers(source: Layout, target: Layout, limits: PlanBudget | None = N
                 batches[key] = (template, [], [])
             batches[key][1].append(numbers[name])
             batches[key][2].append(uses)
-    return Plan(source, target, tuple(_batch(*batch) for batch in batches.values()))
+    return Plan(*given, tuple(_batch(*batch) for batch in batches.values()))
+
+
+def _stacked(layout: Layout, meter: Meter) -> Layout:
+    """The same layout, with pieces that are listed one by one at a constant step as one strided piece."""
+    stacked: dict[Pieces, Pieces] = {}
+
+    def stack(part: Part) -> Part:
+        pieces = part.pieces
+        if pieces not in stacked:
+            stacked[pieces] = pieces
+            if len(pieces.variant) >= _SHORTEST_RUN:
+                meter.subject = f"tensor `{part.tensor}`"
+                rows, blocks = stack_runs(pieces.blocks, pieces.variant, _SHORTEST_RUN, meter)
+                # A step becomes a digit of every box, so this pays only for long runs that share one.
+                steps = set(blocks.strides[:, LOGICAL, 0].tolist()) - {0, 1}
+                if len(rows) * _SHORTEST_RUN <= len(pieces.variant) and len(steps) <= 1:
+                    stacked[pieces] = Pieces(pieces.variant[rows], blocks)
+        return part if stacked[pieces] is pieces else part._replace(pieces=stacked[pieces])
+
+    parts = [tuple(map(stack, buffer.parts)) for buffer in layout.buffers]
+    if all(old is new for old, new in stacked.items()):
+        return layout
+    buffers = (buffer._replace(parts=own) for buffer, own in zip(layout.buffers, parts, strict=True))
+    return dataclasses.replace(layout, buffers=tuple(buffers))
 
 
 def _batch(template: Template, tensors: list[int], uses: list[list[Use]]) -> Batch:
