@@ -34,6 +34,7 @@ def _evaluate(source: Source, params: Params) -> Layouts:
     with _no_collection():
         evaluator = Layouts(params)
         evaluator.run_file(parse_source(source))
+        evaluator.release()
     return evaluator
 
 

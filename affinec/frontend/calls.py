@@ -178,10 +178,12 @@ class Calls(Expressions):
         slots, tensors = self._slots([place.view for place in places])
         forms = [place.view.form for place in places]
         origins = [number for place in places for number in place.origin]
+        nodes = [place.node for place in places]
+        del places  # a million of them take room that the pieces can use
         try:
             return View(self.map(self.algebra.assemble, slots, len(sizes), *sizes, *forms, *origins), tensors)
         except PlacementError as error:
-            labels = [label for part, note in error.notes for label in places[part].node.at(note)]
+            labels = [label for part, note in error.notes for label in nodes[part].at(note)]
             raise InvalidMapError(error.message, labels, error.help) from None
 
     def _call_cast(self, view: Node, dtype: Node) -> View:

@@ -24,6 +24,12 @@ class Layouts(Statements):
         self._holders: dict[str, RankSet | int] = {}  # by name: one set of ranks, or the mask of several
         self._building: str | None = None
 
+    def release(self) -> None:
+        """Frees the forms at once, so that the next stage does not share the memory with them."""
+        self.ranks.forget()
+        self._lowering = Lowering(self.meter)
+        self.scope = {}
+
     def finish(self, header: Header, drops: bool) -> Layout:
         patterns = tuple(dict.fromkeys(self.drops)) if drops else ()
         span = header.node.children[0].span

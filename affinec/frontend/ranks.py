@@ -138,16 +138,22 @@ class Ranks:
 
     def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Applies a pure function on each current rank."""
+        if len(arguments) > _REMEMBERED:  # remembering would keep all the parts of a huge view alive
+            return self._apply(function, arguments)
         key = (function, self.current, arguments)
         result = self._memory.get(key)
         if result is None:
             if len(self._memory) > _REMEMBERED:
-                self._memory.clear()
-            varies = Varying in map(type, arguments)
-            result = self._memory[key] = self._map_classes(function, arguments) if varies else function(*arguments)
+                self.forget()
+            result = self._memory[key] = self._apply(function, arguments)
         return result
 
-    def _map_classes(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    def forget(self) -> None:
+        self._memory.clear()
+
+    def _apply(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        if Varying not in map(type, arguments):
+            return function(*arguments)
         partitions = dict.fromkeys(a.partition for a in arguments if type(a) is Varying)
         joint, classes = self._remembered(self._joint, self.current, *partitions)
         count = len(next(iter(classes.values())))
@@ -181,6 +187,7 @@ class Ranks:
         return self._masks(ranks)
 
     def _classes(self, partition: Partition) -> list[RankSet]:
+        self._meter.spend(3 * _STEPS_A_CASE * int(partition.classes.max()))
         ranks = partition.over.ranks[np.argsort(partition.classes, kind="stable")]
         return [self.set_of(part) for part in np.split(ranks, np.cumsum(np.bincount(partition.classes))[:-1])]
 
