@@ -41,7 +41,7 @@ class Pipeline:
         """Returns the bytes sent, the bytes received and the turns taken. `mark` tells the time for `spans`."""
         self._spans, self._mark, self._local_done = spans, mark, 0
         binding, count = self._binding, len(self._ahead)
-        if self._transports and self._settled:
+        if self._settled and (self._transports or binding.bounce.count):
             self._drain()  # the caller's own work, which may take long or hang on a peer that has died
         for step in range(binding.bounce.count):
             self._step("local", binding.bounce, step)

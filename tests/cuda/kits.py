@@ -1,7 +1,7 @@
 """How the transfer checks get at GPU memory: through torch on a GPU, and through the fakes on the stand-in.
 
-`write` is queued on the current stream and lands late. `read` waits for no stream. So a run that starts too early or
-returns too early gives wrong bytes.
+`write` and `offload` are queued on the current stream and land late. `read` waits for no stream. So a run that starts
+too early or returns too early gives wrong bytes.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from affinec.runtime import cuda_device, devices
+from affinec.runtime import cuda_device, devices, wiring
 from tests.cuda.stand_in import torch_cuda, torch_nccl, worker
 
 
@@ -79,8 +79,26 @@ class RealKit(_Kit):
         with torch.cuda.stream(torch.cuda.Stream(tensor.device, priority=-1)):
             return tensor.cpu()
 
+    def offload(self, tensor):
+        return tensor.to("cpu", non_blocking=True)
+
     def faults(self):
         return []
+
+
+class _WatchedGloo(wiring.GlooTransport):
+    """Tells the stand-in that a posted receive may write its pinned memory at once."""
+
+    def bind(self, sends, receives):
+        super().bind(sends, receives)
+        self.inbox, self.stream = receives, torch_cuda.Stream(0)
+
+    def expect(self, turn):
+        for _, data in self.inbox[turn]:
+            if data.untyped_storage().data_ptr() in torch_cuda.pinned:
+                torch_cuda.call(0, "cuMemcpyAsync", *[data.data_ptr()] * 2, len(data), self.stream.cuda_stream)
+                self.stream.synchronize()
+        super().expect(turn)
 
 
 class StandInKit(_Kit):
@@ -96,7 +114,7 @@ class StandInKit(_Kit):
         gc.freeze()  # so that `faults` does not walk all of torch
         cuda_device.cuda = torch_cuda
         cuda_device.torch = SimpleNamespace(device=torch.device, uint8=torch.uint8, empty=torch_cuda.empty)
-        devices.device_name = torch_cuda.device_name
+        devices.device_name, wiring.GlooTransport = torch_cuda.device_name, _WatchedGloo
         dist.is_nccl_available, dist.ProcessGroupNCCL = lambda: True, torch_nccl.ProcessGroupNCCL
 
     def _allocate(self, nbytes, device):
@@ -112,6 +130,12 @@ class StandInKit(_Kit):
         stream = torch_cuda.Stream(ordinal).cuda_stream
         torch_cuda.call(ordinal, "cuMemcpyDtoHAsync", result.data_ptr(), tensor.data_ptr(), len(tensor), stream)
         return result
+
+    def offload(self, tensor):
+        ordinal, pinned = torch_cuda.ordinal_of(tensor), torch_cuda.empty(tensor.nbytes, torch.uint8, "cpu", True)
+        stream = torch_cuda.current_stream(ordinal).cuda_stream
+        torch_cuda.call(ordinal, "cuMemcpyAsync", pinned.data_ptr(), tensor.data_ptr(), tensor.nbytes, stream)
+        return pinned.view(tensor.dtype).view(tensor.shape)
 
     def faults(self):
         """Runs all that is still queued, which must touch nothing that was freed."""

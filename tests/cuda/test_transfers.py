@@ -1,7 +1,8 @@
 """Whole transfers by several processes, each with the stand-in driver and the fakes of `torch.cuda` and NCCL."""
 
 import os
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -44,6 +45,24 @@ def nccl_is_chosen_and_the_host_only_queries(kit, transport):
     assert communicator.aborted
 
 
+def transfers_that_are_queued_in_opposite_orders_do_not_deadlock(kit, transport):
+    jobs, order = [Job(kit, RESHARD), Job(kit, RESHARD)], -1 if dist.get_rank() % 2 else 1
+    with jobs[0].prepare(transport) as one, jobs[1].prepare(transport) as other, ThreadPoolExecutor(2) as threads:
+        early, late = torch_nccl.made[-2:][::order]
+        start_batch = late._start_coalescing
+
+        def after_all_of_the_other():
+            while len(early.batches) <= one.schedule.rounds and not early.aborted:
+                time.sleep(0.001)
+            start_batch()
+
+        late._start_coalescing = after_all_of_the_other
+        for job in jobs:
+            job.train()
+        for job, stats in zip(jobs, threads.map(lambda transfer: transfer.run(), (one, other)), strict=True):
+            job.check(stats)
+
+
 def the_host_stays_near_the_gpu(kit, transport):
     job, leads = Job(kit, RESHARD, 256), []
     with job.prepare(transport) as transfer, mock.patch.object(nccl, "_TURNS_AHEAD", 2):
@@ -76,7 +95,8 @@ def staging_that_cannot_be_had_fails_on_all(kit, transport):
 
 def _failing_run(kit, transport, sabotage, message, timeout=30):
     job = Job(kit, RESHARD, 256)
-    with job.prepare(transport, timeout) as transfer:
+    with job.prepare(transport) as transfer:
+        transfer._control.timeout = timeout  # only for the GPU, so that a busy machine does not look stalled
         communicator = torch_nccl.made[-1]
         if dist.get_rank() == 1:
             communicator.before_batch = lambda: sabotage(communicator)
@@ -98,7 +118,7 @@ def an_abort_by_the_watchdog_is_no_success(kit, transport):
 def a_hung_gpu_fails_on_all(kit, transport):
     def hang(communicator):
         while not communicator.aborted:
-            threading.Event().wait(0.01)
+            time.sleep(0.01)
 
     _failing_run(kit, transport, hang, "did not finish within 2 s", timeout=2)
 
@@ -108,6 +128,7 @@ CHECKS = [
     *ON_NCCL,
     (nccl_is_chosen_and_the_host_only_queries, "auto"),
     (processes_that_share_a_gpu_use_gloo, "auto"),
+    (transfers_that_are_queued_in_opposite_orders_do_not_deadlock, "nccl"),
     (the_host_stays_near_the_gpu, "nccl"),
     (staging_that_cannot_be_had_fails_on_all, "nccl"),
     (an_abort_by_the_watchdog_is_no_success, "nccl"),

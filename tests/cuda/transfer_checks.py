@@ -1,7 +1,6 @@
 """Whole transfers that run unchanged on the stand-in and on GPUs. Every process calls each check."""
 
 import itertools
-import threading
 import traceback
 
 import pytest
@@ -147,17 +146,6 @@ def two_transfers_started_in_different_orders(kit, transport):
         for job, handle in started:
             job.check(handle.wait())
 
-        def on_the_default_stream(job, transfer):
-            job.train()
-            results.append((job, transfer.run()))
-
-        results, threads = [], [threading.Thread(target=on_the_default_stream, args=pair) for pair in pairs]
-        for action in (threading.Thread.start, threading.Thread.join):
-            list(map(action, threads))
-        assert len(results) == 2
-        for job, stats in results:
-            job.check(stats)
-
 
 def rebinding(kit, transport):
     job = Job(kit, RESHARD)
@@ -196,6 +184,16 @@ def source_and_target_on_different_devices(kit, transport):
         Job(kit, RESHARD, 256, choices[(dist.get_rank() + shift) % len(choices)]).run_twice("auto")
 
 
+def a_source_that_is_still_on_its_way_to_the_host(kit, transport):
+    for text in (RESHARD, BROADCAST.replace("a = 1", "a = {n}")):  # with messages, and with none
+        job = Job(kit, text, places=("cpu", kit.gpu()))
+        on_gpu = kit.place(job.data, kit.gpu())
+        with job.prepare(transport) as transfer:
+            kit.fill(on_gpu, job.data)
+            transfer.rebind(source={name: kit.offload(tensor) for name, tensor in on_gpu.items()})
+            job.check(transfer.run())
+
+
 def every_rank_in_one_process(kit, transport):
     for text in (RESHARD, ALL_REDUCE):
         job = Job(kit, text)
@@ -218,7 +216,15 @@ _ON_BOTH = [
     telemetry_and_timeline,
 ]
 ON_NCCL = [(check, "nccl") for check in _ON_BOTH]
-ON_GLOO = [(check, "gloo") for check in (*_ON_BOTH, source_and_target_on_different_devices, every_rank_in_one_process)]
+ON_GLOO = [
+    (check, "gloo")
+    for check in (
+        *_ON_BOTH,
+        source_and_target_on_different_devices,
+        a_source_that_is_still_on_its_way_to_the_host,
+        every_rank_in_one_process,
+    )
+]
 
 
 def _run_here(kit, checks):

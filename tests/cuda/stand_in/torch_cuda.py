@@ -15,6 +15,7 @@ import torch
 from affinec.runtime.engines.cuda_driver import open_gpu
 
 shared_gpu = False  # whether all processes claim to have the same card
+pinned = set()  # the address of each live pinned allocation
 _owners = {}  # the ordinal of each live allocation on a device, by its address
 
 
@@ -106,6 +107,7 @@ def stream(stream):
 
 def _free(ordinal, name, address):
     _owners.pop(address, None)
+    pinned.discard(address)
     call(ordinal, name, address)
 
 
@@ -116,7 +118,9 @@ def empty(nbytes, dtype, device, pin_memory=False):
         return torch.empty(0, dtype=dtype)
     ordinal = current_device() if pin_memory else torch.device(device).index
     address = int(call(ordinal, "cuMemHostAlloc", nbytes, 0) if pin_memory else call(ordinal, "cuMemAlloc", nbytes))
-    if not pin_memory:
+    if pin_memory:
+        pinned.add(address)
+    else:
         _owners[address] = ordinal
     memory = (ctypes.c_uint8 * nbytes).from_address(address)
     weakref.finalize(memory, _free, ordinal, "cuMemFreeHost" if pin_memory else "cuMemFree", address)
