@@ -24,7 +24,7 @@ from affinec.checkpoint.sidecars import config_bytes, find_sidecars, main_dtype
 from affinec.checkpoint.team import Team
 from affinec.checkpoint.windows import stages
 from affinec.checkpoint.workers import Workers
-from affinec.checkpoint.writer import STREAM_BYTES, FileWriter, writing
+from affinec.checkpoint.writer import FileWriter, writing
 from affinec.errors import TransferError
 from affinec.ir.layout import Layout
 from affinec.plan.planner import plan_transfers
@@ -98,7 +98,7 @@ class Conversion:
         with ExitStack() as stack:
             writers = [stack.enter_context(_create(destination, file.name, file.size)) for file in files]
             for writer in writers:
-                writer.reserve(streams=workers.window // len(writers) >= STREAM_BYTES)
+                writer.reserve(workers.window // len(writers))
             for moves in self._lowering.slabs(group):
                 for jobs in stages(moves, writers, workers.window):
                     workers.run(jobs)

@@ -21,6 +21,7 @@ from affinec.checkpoint.writer import writing
 from affinec.errors import TransferError
 
 _MAX_LINKS = 40
+_LOCK = "lock"
 
 
 def _add_steps(path: Path, seen: set[Path], links: int = 0) -> None:
@@ -89,21 +90,19 @@ class Destination:
                 self.staging.mkdir()
             yield
         finally:
-            try:
-                self._restore()
-                shutil.rmtree(self._work, ignore_errors=True)
-            finally:
-                os.close(lock)
-            if self._work.exists():  # NFS keeps a name for a removed file that is open
-                with suppress(OSError):
-                    self._work.rmdir()
+            with suppress(OSError):
+                self._clear()
+                (self._work / _LOCK).unlink()
+            os.close(lock)
+            with suppress(OSError):
+                self._work.rmdir()
 
     def _lock(self) -> int:
         if self._work.is_symlink():
             raise TransferError(f"{self._work} is a link", help="remove it")
         was_there = self._work.exists()
         self._work.mkdir(exist_ok=True)
-        path = self._work / "lock"
+        path = self._work / _LOCK
         try:
             lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         except OSError:
@@ -120,13 +119,9 @@ class Destination:
         os.close(lock)
         raise TransferError(f"another conversion is writing {self.path}", help=f"if none is, remove {self._work}")
 
-    def _restore(self) -> None:
-        """Undoes the first half of a replacement."""
-        if self._old.exists() and not os.path.lexists(self._real):
-            self._old.rename(self._real)
-
     def _clear(self) -> None:
-        self._restore()
+        if self._old.exists() and not os.path.lexists(self._real):  # a replacement stopped between its two renames
+            self._old.rename(self._real)
         for entry in self._work.iterdir():
             if entry.is_dir():
                 shutil.rmtree(entry)

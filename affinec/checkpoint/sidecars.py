@@ -15,17 +15,24 @@ from affinec.ir.dtypes import FLOAT_BITS, DType
 from affinec.ir.layout import Layout
 
 _PATTERNS = (
-    *("*config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt"),
-    *("*.model", "*.tiktoken", "tekken.json", "chat_template.*", "*.py", "LICENSE*", "NOTICE*"),
+    *(CONFIG, "*_config.json", "tokenizer.*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+    *("*.model", "*.tiktoken", "tekken.json", "chat_template.*", "LICENSE*", "NOTICE*"),
 )
+
+
+def _has_own_code(folder: Path) -> bool:
+    """Whether transformers would load the model or its tokenizer with Python files from the folder."""
+    configs = (folder / CONFIG, folder / "tokenizer_config.json")
+    return any(path.is_file() and b'"auto_map"' in path.read_bytes() for path in configs)
 
 
 def find_sidecars(folder: Path, config: Path | None) -> dict[str, Path]:
     """The files to copy, by their names in the output. A `config` that was given, a file or a folder, wins."""
     found = {}
     for place in [folder, config] if config is not None and config.is_dir() else [folder]:
+        patterns = (*_PATTERNS, "*.py") if _has_own_code(place) else _PATTERNS
         for name in sorted(os.listdir(place)):
-            wanted = any(fnmatchcase(name, pattern) for pattern in _PATTERNS) and not name.endswith(".safetensors")
+            wanted = any(fnmatchcase(name, pattern) for pattern in patterns) and not name.endswith(".safetensors")
             if wanted and not name.startswith(".") and not (place / name).is_dir():
                 found[name] = place / name
         found |= {f"{CHAT_TEMPLATES}/{path.name}": path for path in sorted(place.glob(f"{CHAT_TEMPLATES}/*.jinja"))}

@@ -48,6 +48,7 @@ class _Group(Team):
         self.number, self.size = distributed.get_rank(), distributed.get_world_size()
         self._round: tuple[Any, Any] | None = None
         self._done = 0
+        self._failed_together = False
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
@@ -78,6 +79,7 @@ class _Group(Team):
             culprit = states.index(_FAILED)
             text = bytearray(message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES))
             self._distributed.broadcast(torch.frombuffer(text, dtype=torch.uint8), culprit)
+        self._failed_together = True
         raise _Stopped(f"process {culprit} failed: {text.decode(errors='replace').rstrip()}", processes=[culprit])
 
     def tick(self, done: int) -> None:
@@ -115,6 +117,13 @@ class _Group(Team):
         if others:
             raise TransferError(f"processes 0 and {others[0]} were given different conversions", processes=others)
 
+    def leave(self) -> None:
+        """torchrun stops all once one exits with an error, so none may exit before the partial output is removed."""
+        if self._failed_together:
+            with suppress(RuntimeError):
+                self._distributed.barrier()
+        self._distributed.destroy_process_group()
+
 
 @contextmanager
 def join_team(alone: bool) -> Iterator[Team]:
@@ -128,7 +137,8 @@ def join_team(alone: bool) -> Iterator[Team]:
         distributed.init_process_group("gloo")
     except (RuntimeError, ValueError) as fault:
         raise TransferError(f"cannot join the other processes: {fault}", help="pass --local to work alone") from None
+    group = _Group(distributed)
     try:
-        yield _Group(distributed)
+        yield group
     finally:
-        distributed.destroy_process_group()
+        group.leave()

@@ -16,7 +16,7 @@ Job = Callable[[Gatherer, Memory], int]
 
 DEFAULT_MEMORY = 512 << 20
 
-_RESERVE = 96 << 20
+_RESERVE = 80 << 20
 """For what is still to come when the windows are sized: LLVM, the kernels, and a slab of moves."""
 
 _TABLES = 4 << 20

@@ -12,7 +12,7 @@ from affinec.checkpoint import system
 from affinec.checkpoint.system import PAGE
 from affinec.errors import TransferError
 
-STREAM_BYTES = 1 << 20
+_DIRECT_BYTES = 1 << 20
 """Smaller writes are better left to the page cache, which joins them."""
 
 
@@ -51,10 +51,10 @@ class FileWriter:
                 os.close(self._direct)
             os.close(self._descriptor)
 
-    def reserve(self, streams: bool) -> None:
-        """Gives the file its size. `streams` says that its writes will be large enough to wait for the disk."""
+    def reserve(self, width: int) -> None:
+        """Gives the file its size. `width` is the usual length of what will be streamed."""
         with writing(self._name):
-            if system.reserve(self._descriptor, self._size) and streams and self._size >= STREAM_BYTES:
+            if system.reserve(self._descriptor, self._size) and min(width, self._size) >= _DIRECT_BYTES:
                 self._direct = system.open_direct(self._path)
 
     def write(self, offset: int, view: memoryview) -> None:

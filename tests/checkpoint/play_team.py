@@ -27,7 +27,7 @@ def full(*_):
 
 def play(arguments, behaviour):
     reserve = FileWriter.reserve
-    FileWriter.reserve = lambda self, streams: print("writes", self._name.name) or reserve(self, streams)
+    FileWriter.reserve = lambda self, width: print("writes", self._name.name) or reserve(self, width)
     if behaviour == "full":
         system.reserve = full
     elif behaviour == "killed":

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from affinec.checkpoint import gather, lowering, windows
+from affinec.checkpoint import gather, lowering, system, windows, writer
 from affinec.checkpoint.folder import open_checkpoint
 from affinec.checkpoint.inputs import InputFile
 from affinec.checkpoint.layouts import source_layout
@@ -101,6 +101,27 @@ def test_the_input_is_read_once_and_in_few_calls(source, target, reads, tmp_path
     check(tmp_path, f"tensor w : bf16[1024, 512]\n{layouts}\nreshard a -> b", 256 << 10)
     assert 1 << 20 <= sum(lengths) < 1.1 * (1 << 20)
     assert len(lengths) < reads
+
+
+@pytest.mark.parametrize("bypass", [True, False], ids=["past the page cache", "with no Linux calls"])
+def test_windows_tiles_and_slabs_meet_inside_pages(bypass, tmp_path, monkeypatch):
+    monkeypatch.setattr(lowering, "SLAB_ROWS", 1)
+    monkeypatch.setattr(writer, "_DIRECT_BYTES", 2 * system.PAGE)
+    if not bypass:
+        monkeypatch.setattr(system, "_LIBC", None)
+    text = """
+        for i in range(6) { tensor "w{i}" : DTYPE[[201, 3, 333][i // 2], 257] }
+        layout a on mesh(r = 3) { for t in tensors("*") { "{t}" = chunk(t, 0, r) } }
+        layout b on mesh(r = 2) {
+            for t in tensors("*") {
+                "{t}" = pad(chunk(t, 1, r), 1, 5)
+                "{t}.turned" = concat([t.T[:, :2], t.T], 1)
+            }
+        }
+        reshard a -> b
+    """
+    for dtype in ("f32", "u8"):
+        check(tmp_path / dtype, text.replace("DTYPE", dtype), 4 * system.PAGE)
 
 
 def test_more_target_ranks_than_are_filled_at_once(tmp_path):

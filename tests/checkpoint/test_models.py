@@ -33,7 +33,7 @@ def model(tmp_path):
     (tmp_path / "hf" / "additional_chat_templates").mkdir(parents=True)
     save_file(tensors, tmp_path / "hf" / "model.safetensors")
     (tmp_path / "hf" / "config.json").write_text(json.dumps(CONFIG))
-    for name in (*SIDECARS, "pytorch_model.bin"):
+    for name in (*SIDECARS, "pytorch_model.bin", "code.py"):
         (tmp_path / "hf" / name).write_text(name)
     return tensors
 
@@ -52,8 +52,13 @@ def test_a_chain_needs_no_from_and_carries_the_other_files(model, tmp_path):
     assert_file(last / "model.safetensors", {name: (DType.f32, bits_of(t)) for name, t in model.items()})
     for name in ("config.json", *SIDECARS):
         assert (last / name).read_bytes() == (tmp_path / "hf" / name).read_bytes()
-    assert not (last / "pytorch_model.bin").exists()
+    assert not {"pytorch_model.bin", "code.py"} & set(os.listdir(last))
     assert json.loads((tmp_path / "2" / "affinec.json").read_text())["preset"] == "vllm:tp=4"
+
+
+def test_a_model_with_its_own_code_keeps_it(model, tmp_path):
+    (tmp_path / "hf" / "config.json").write_text(json.dumps(CONFIG | {"auto_map": {"AutoModel": "code.Model"}}))
+    assert (chain(tmp_path, "--to fsdp:dp=2") / "code.py").read_text() == "code.py"
 
 
 def test_a_cast_lasts_and_corrects_the_config(model, tmp_path):
