@@ -28,3 +28,10 @@ def write_whole(path: str | os.PathLike[str], data: bytes | str) -> None:
             draft.unlink(missing_ok=True)
     except (OSError, ValueError) as fault:
         raise AffinecError(f"cannot write {path}: {getattr(fault, 'strerror', None) or fault}") from None
+
+
+def refuse_to_replace(output: Path | None, *inputs: Path | None) -> None:
+    """A command never writes over a file that it reads."""
+    for given in inputs:
+        if output and given and output.exists() and given.exists() and output.samefile(given):
+            raise AffinecError(f"writing {output} would replace the input {given}")

@@ -1,0 +1,53 @@
+"""`affinec compile`."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import affinec
+from affinec.cli.options import Defines, PerPeer, TopologyFile, Total, budget_of, params_of, topology_of
+from affinec.errors import printable
+from affinec.files import refuse_to_replace
+
+
+class Stage(StrEnum):
+    layout = "layout"
+    plan = "plan"
+    schedule = "schedule"
+
+
+def command(
+    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="A .shard file.")],
+    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="PROGRAM", help="The file to write.")] = None,
+    emit: Annotated[Stage | None, typer.Option(help="Print a stage as text.")] = None,
+    defines: Defines = None,
+    per_peer: PerPeer = None,
+    total: Total = None,
+    topology: TopologyFile = None,
+) -> None:
+    """Compile a spec to a program file."""
+    if output is None and emit is None:
+        raise typer.BadParameter("say where to write the program, or what to --emit", param_hint="-o")
+    refuse_to_replace(output, spec, topology)
+    loaded = affinec.load(spec, params_of(defines))
+    program = affinec.compile(loaded, budget=budget_of(per_peer, total), topology=topology_of(topology))
+    if output is not None:
+        program.save(output)
+    if emit is None:
+        print(printable(f"wrote {output}: {program.source.name} -> {program.target.name} on {program.size} processes"))
+        return
+
+    from affinec.emit import layout_text, plan_text, schedule_text
+
+    stages = {
+        Stage.layout: chain(layout_text(program.source), layout_text(program.target)),
+        Stage.plan: plan_text(program.plan),
+        Stage.schedule: schedule_text(program),
+    }
+    for line in stages[emit]:
+        print(printable(line))

@@ -1,0 +1,146 @@
+"""A run on generated data, as `affinec run` makes it."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import affinec
+from affinec.errors import LimitError, TransferError
+from affinec.ir.layout import Layout
+from affinec.ir.program import Program
+from affinec.runtime.buffers import torch_dtype
+from affinec.runtime.launch import launch, under_torchrun
+from affinec.runtime.local import LocalTransfer
+from affinec.samples import Samples
+
+_POISON = 0xA5
+
+
+@dataclass(frozen=True)
+class Trial:
+    spec: Path | None  # given if the result is to be verified
+    params: Mapping[str, str]
+    device: str
+    transport: str
+    repeat: int
+    timeout: float
+
+    def samples(self) -> Samples | None:
+        if self.spec is None:
+            return None
+        from affinec.frontend.reference import Reference
+
+        return Samples(affinec.load(self.spec, self.params), Reference.load(self.spec, self.params))
+
+
+class Outcome(NamedTuple):
+    sent: int
+    local: int
+    seconds: float
+    faults: list[str]
+    spans: Any  # of the last run: one process's list, or those lists by process
+
+
+def filled(layout: Layout, rank: int | None, byte: int, device: str = "cpu") -> dict[str, torch.Tensor]:
+    """A rank's buffers, with one byte throughout."""
+    buffers = {}
+    for name, (shape, dtype) in ({} if rank is None else layout.shapes(rank)).items():
+        buffers[name] = torch.empty(shape, dtype=getattr(torch, str(dtype)), device=device)
+        buffers[name].view(-1).view(torch.uint8).fill_(byte)
+    return buffers
+
+
+def _sources(program: Program, samples: Samples | None, rank: int | None, device: str) -> dict[str, torch.Tensor]:
+    if samples is None or rank is None:
+        return filled(program.source, rank, 1, device)
+    return {name: tensor.to(device) for name, tensor in samples.sources(rank).items()}
+
+
+def choose_device(kind: str, number: int) -> str:
+    if kind == "cpu":
+        return kind
+    if not torch.cuda.is_available():
+        raise TransferError("--device cuda needs a GPU and a CUDA build of torch, and torch finds none")
+    torch.cuda.set_device(number % torch.cuda.device_count())
+    return f"cuda:{torch.cuda.current_device()}"
+
+
+def check_memory(program: Program) -> None:
+    """Refuses a run whose buffers would not fit on this machine."""
+    needed = 0
+    for buffer in program.plan.buffers:
+        sizes = zip(buffer.shapes, buffer.spread.ranks_by_variant, strict=True)
+        needed += sum(torch.Size(shape).numel() * len(ranks) for shape, ranks in sizes) * torch_dtype(buffer).itemsize
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > present:
+        raise LimitError(
+            f"the buffers take {needed / 2**30:,.1f} GiB, and this machine has {present / 2**30:,.1f} GiB",
+            help="make the spec smaller with -D, start it on a cluster with torchrun, or use `affinec inspect`",
+        )
+
+
+def run_here(program: Program, trial: Trial) -> Outcome:
+    """Plays every rank in this process."""
+    samples, device = trial.samples(), choose_device(trial.device, 0)
+    sources = {rank: _sources(program, samples, rank, device) for rank in program.endpoints.source}
+    targets = {rank: filled(program.target, rank, _POISON, device) for rank in program.endpoints.target}
+    transfer, seconds = LocalTransfer(program, sources, targets), []
+    for _ in range(trial.repeat):
+        start = time.perf_counter()
+        transfer.run()
+        seconds.append(time.perf_counter() - start)
+    faults = [fault for rank, buffers in targets.items() for fault in samples.faults(rank, buffers)] if samples else []
+    overview = program.overview
+    sent, local = int(overview.link_bytes.sum()), int(program.whole.local_copy_bytes.sum())
+    return Outcome(sent, local, statistics.median(seconds), faults, {})
+
+
+def _one_process(program: Program | str, trial: Trial) -> Outcome:
+    program = Program.load(program) if isinstance(program, str) else program
+    process = dist.get_rank()
+    samples, device = trial.samples(), choose_device(trial.device, int(os.environ.get("LOCAL_RANK", process)))
+    source, target = (
+        next((rank for rank, at in side.items() if at == process), None)
+        for side in (program.endpoints.source, program.endpoints.target)
+    )
+    sources, targets = _sources(program, samples, source, device), filled(program.target, target, _POISON, device)
+    with affinec.prepare(program, sources, targets, transport=trial.transport, timeout=trial.timeout) as transfer:
+        seconds = []
+        for _ in range(trial.repeat):
+            transfer.timeline = []
+            stats = transfer.run()
+            seconds.append(stats.seconds)
+    spans = [span for span in transfer.timeline or () if span.phase != "wait"]
+    shift = time.time() - time.perf_counter()  # hosts share no other clock
+    return Outcome(
+        sent=stats.sent_bytes,
+        local=stats.local_copy_bytes,
+        seconds=statistics.median(seconds),
+        faults=samples.faults(target, targets) if samples and target is not None else [],
+        spans=[(phase, turn, start + shift, end + shift) for phase, turn, start, end in spans],
+    )
+
+
+def run_on_processes(program: Program, trial: Trial, folder: Path) -> Outcome:
+    """Starts the processes, or joins torchrun's. `folder` is for temporary files."""
+    if under_torchrun():
+        results = [Outcome(*row) for row in launch(_one_process, program.size, program, trial)]
+    else:
+        program.save(folder / "program.aprog")
+        results = launch(_one_process, max(program.size, 1), str(folder / "program.aprog"), trial)
+    return Outcome(
+        sent=sum(result.sent for result in results),
+        local=sum(result.local for result in results),
+        seconds=max(result.seconds for result in results),
+        faults=[fault for result in results for fault in result.faults],
+        spans={process: result.spans for process, result in enumerate(results)},
+    )

@@ -1,0 +1,145 @@
+"""Processes that die, stall or never come."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import affinec
+from affinec import StagingBudget, TransferError
+from tests.launch import launch
+from tests.support import buffers_at, compiled, halves
+
+TIMEOUT = 3
+
+
+def strike_in_mid_run(transfer, action):
+    pack = transfer._binding.pack
+    run = pack.run
+    pack.run = lambda step: action() if step == 3 else run(step)
+
+
+def prepared(transport, timeout):
+    program, samples = compiled(halves(96, 96, ranks=3), budget=StagingBudget(512, 8192))
+    source, target, faults = buffers_at(program, samples, dist.get_rank())
+    dist.barrier()
+    return affinec.prepare(program, source, target, transport=transport, timeout=timeout), source, faults, samples
+
+
+def failure_of(call):
+    start = time.monotonic()
+    with pytest.raises(TransferError) as caught:
+        call()
+    return caught.value, time.monotonic() - start
+
+
+def run_until_killed(transport, victim, folder):
+    me = dist.get_rank()
+    transfer, source, _, samples = prepared(transport, timeout=200)
+    transfer.run()
+    if me == victim:
+        strike_in_mid_run(transfer, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    error, _ = failure_of(transfer.run)
+    assert torch.equal(source["w"].view(torch.int32), samples.sources(me)["w"].view(torch.int32))
+    assert failure_of(transfer.run)[0].processes == error.processes
+    transfer.close()
+    Path(folder, str(me)).write_text(json.dumps([str(error), error.processes, error.targets_touched]))
+
+
+@pytest.mark.parametrize(("transport", "victim"), [("gloo", 0), ("gloo", 2), ("shm", 0), ("shm", 1)])
+def test_every_survivor_names_a_killed_process_at_once(transport, victim, tmp_path):
+    with pytest.raises(TransferError, match=f"process {victim} died"):
+        launch(run_until_killed, 3, transport, victim, tmp_path)
+    message = f"process {victim} died or closed the transfer; the targets may be partly written"
+    assert [json.loads(path.read_text()) for path in tmp_path.iterdir()] == [[message, [victim], True]] * 2
+
+
+def shared_memory_files():
+    dist.barrier()
+    transfer, *_ = prepared("shm", timeout=200)
+    with transfer:
+        return os.fstat(transfer._wiring._shared.fileno()).st_nlink, os.readlink(
+            f"/proc/self/fd/{transfer._wiring._shared.fileno()}"
+        ).startswith("/dev/shm/")
+
+
+def test_shared_memory_never_has_a_name_that_could_be_left_behind():
+    assert launch(shared_memory_files, 3) == [(0, True)] * 3
+
+
+def run_until_stopped(transport, victim):
+    me, pids = dist.get_rank(), [None] * 3
+    dist.all_gather_object(pids, os.getpid())
+    survivors = dist.new_group([process for process in range(3) if process != victim])
+    prepared(transport, timeout=200)[0].close()
+    transfer, *_ = prepared(transport, TIMEOUT)
+    if me == victim:
+        strike_in_mid_run(transfer, lambda: os.kill(os.getpid(), signal.SIGSTOP))
+    error, seconds = failure_of(transfer.run)
+    transfer.close()
+    if me != victim:
+        assert error.processes == (victim,) and f"process {victim} stalled" in str(error) and error.targets_touched
+        assert seconds < TIMEOUT + 1
+        dist.barrier(survivors)
+        os.kill(pids[victim], signal.SIGCONT)
+
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    transfer, _, faults, _ = prepared(transport, timeout=200)
+    transfer.run()
+    return total.item() == 3 and not faults()
+
+
+@pytest.mark.parametrize(("transport", "victim"), [("gloo", 1), ("shm", 0), ("shm", 2)])
+def test_a_stopped_process_is_named_and_the_users_group_still_works(transport, victim):
+    assert all(launch(run_until_stopped, 3, transport, victim))
+
+
+def run_with_absentees():
+    me = dist.get_rank()
+    prepared("auto", timeout=200)[0].close()
+    transfer, source, *_ = prepared("auto", TIMEOUT)
+    if me != 1:
+        time.sleep(0 if me else TIMEOUT / 2)  # process 0 comes late, and must not start the clock anew
+        error, seconds = failure_of(transfer.run)
+        assert error.processes == (1,) and not error.targets_touched and "no target was touched" in str(error)
+        assert seconds < TIMEOUT + 1
+    for absent in (2, 0):
+        dist.barrier()
+        if me != absent:
+            target = {"w": torch.zeros(96, 32)}
+            error, seconds = failure_of(lambda: affinec.prepare(transfer.program, source, target, timeout=2))  # noqa: B023
+            assert error.processes == (absent,) and f"process {absent}" in str(error) and seconds < 3
+
+    transfer, *_ = prepared("gloo", timeout=200)
+    if me == 2:
+        strike_in_mid_run(transfer, lambda: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            transfer.run()
+    else:
+        assert "process 2 failed: division by zero" in str(failure_of(transfer.run)[0])
+    return True
+
+
+def test_processes_that_never_come_or_raise_are_named():
+    assert all(launch(run_with_absentees, 3))
+
+
+def run_slowly():
+    prepared("shm", timeout=200)[0].close()
+    transfer, _, faults, _ = prepared("shm", timeout=2)
+    if dist.get_rank() == 1:
+        run = transfer._binding.unpack.run
+        transfer._binding.unpack.run = lambda step: (time.sleep(0.2), run(step))
+    before = time.process_time()
+    seconds = transfer.run().seconds
+    return seconds > 2 and not faults() and time.process_time() - before < seconds / 4
+
+
+def test_a_run_may_outlast_the_timeout_and_waiting_costs_no_cpu():
+    assert all(launch(run_slowly, 3))

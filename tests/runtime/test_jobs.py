@@ -1,0 +1,73 @@
+"""Separately launched jobs, on one host and on two."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import affinec
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def two_jobs(address, prefixes):
+    with contextlib.ExitStack() as stack:
+        jobs = []
+        for prefix, first in zip(prefixes, ("0", "2"), strict=True):
+            command = [*prefix, sys.executable, "-m", "tests.runtime.job", address, first, "2", "4"]
+            jobs.append(stack.enter_context(subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)))
+            stack.callback(jobs[-1].kill)
+        return [row for job in jobs for row in json.loads(job.communicate(timeout=200)[0].splitlines()[-1])]
+
+
+def test_two_launches_join_in_a_group_of_their_own():
+    assert two_jobs(free_address(), [[], []]) == [[["ShmTransport"], 2, 4]] * 4
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces joined by a cable of their own, and nothing else."""
+    names = [f"affinec-{os.getpid()}-{side}" for side in "ab"]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("making network namespaces needs iproute2 and root")
+
+    def ip(words):
+        subprocess.run(["ip", *words.split()], check=True)
+
+    try:
+        ip(f"netns add {names[1]}")
+        ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+        for number, name in enumerate(names, 1):
+            ip(f"-n {name} address add 10.77.0.{number}/24 dev cable")
+            ip(f"-n {name} link set cable up")
+            ip(f"-n {name} link set lo up")
+        yield [["ip", "netns", "exec", name] for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def test_auto_shares_memory_within_a_host_and_uses_gloo_between_hosts(two_hosts):
+    assert two_jobs("10.77.0.1:29600", two_hosts) == [[["ShmTransport", "GlooTransport"], 2, 4]] * 4
+
+
+def test_connect_says_what_is_wrong():
+    with pytest.raises(affinec.AffinecError, match="not an address"):
+        affinec.connect("trainer", process=0, size=2)
+    with pytest.raises(affinec.AffinecError, match="process must be an integer from 0 to 1"):
+        affinec.connect(free_address(), process=2, size=2)
+    with pytest.raises(affinec.TransferError, match="process 1, process 2 did not join"):
+        affinec.connect(free_address(), process=0, size=3, timeout=0.5)
+    with pytest.raises(affinec.TransferError, match="cannot join process 0"):
+        affinec.connect(free_address(), process=1, size=2, timeout=0.5)
