@@ -106,7 +106,7 @@ class Calls(Expressions):
     def _call_flatten(self, view: Node) -> View:
         return self.derive(self.view(view), self.algebra.reshape, -1)
 
-    def _slots(self, views: Sequence[View]) -> tuple[Slots, tuple[str, ...]]:
+    def _slots(self, views: Sequence[View | Place]) -> tuple[Slots, tuple[str, ...]]:
         """One slot for each distinct tensor of the views."""
         if not views:
             raise SpecError("this needs at least one part, to know its dtype", help="an empty part is `t[0:0]`")
@@ -164,7 +164,7 @@ class Calls(Expressions):
             raise SpecError(
                 f"a view of {count} axes needs an origin of as many numbers, not {len(corner)}", origin.at()
             )
-        return Place(view, corner, part)
+        return Place(view.form, view.tensors, corner, part)
 
     def _call_assemble(self, shape: Node, parts: Node) -> View:
         sizes, places = self.sizes(shape), self.items(parts, (Place,), "`place(v, [origin])`")
@@ -175,8 +175,8 @@ class Calls(Expressions):
                 raise SpecError(
                     f"this piece has {len(place.origin)} axes, and the whole has {len(sizes)}", place.node.at()
                 )
-        slots, tensors = self._slots([place.view for place in places])
-        forms = [place.view.form for place in places]
+        slots, tensors = self._slots(places)
+        forms = [place.form for place in places]
         origins = [number for place in places for number in place.origin]
         nodes = [place.node for place in places]
         del places  # a million of them take room that the pieces can use

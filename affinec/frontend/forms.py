@@ -54,9 +54,10 @@ class Form:
         self.storage: Storage | None = storage
         self.rows: dict[int, Rows] | None = None  # by row length, as they are needed
         self._pieces: tuple[Piece, ...] = pieces
-        self._hash = hash((shape, offset, strides, storage, pieces))
+        self._hash = 0
 
     def __hash__(self) -> int:
+        self._hash = self._hash or hash(self._content())
         return self._hash
 
     def __eq__(self, other: object) -> bool:

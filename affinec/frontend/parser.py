@@ -70,11 +70,11 @@ def _parse(source: Source, begin: int, stop: int, *opening: State) -> Node:
             )
 
         while True:
-            action = state.get(kind)
-            form = type(action)
-            if form is str:
-                state = states[-1] = states[-2][action]  # type: ignore[index]
-            elif form is dict:
+            action: Any = state.get(kind)
+            while type(action) is str:
+                state = states[-1] = states[-2][action]
+                action = state.get(kind)
+            if type(action) is dict:
                 break
             elif action is None:
                 if kind == END and state is accept:
@@ -98,10 +98,13 @@ def _parse(source: Source, begin: int, stop: int, *opening: State) -> Node:
                 elif not lends:
                     children = children[0]
                 state = states[first - 1][origin]
-                states[first:], values[first:], starts[first:] = (state,), (children,), (left,)
+                if length == 1:
+                    states[-1], values[-1] = state, children
+                else:
+                    states[first:], values[first:], starts[first:] = (state,), (children,), (left,)
         if word in _OPENERS:
             brackets.pop()
-        state = action  # type: ignore[assignment]
+        state = action
         states.append(state)
         values.append(value)
         starts.append(start)

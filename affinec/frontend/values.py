@@ -49,7 +49,8 @@ class View:
 
 @dataclass(eq=False, slots=True)
 class Place:
-    view: View
+    form: Any
+    tensors: tuple[str, ...]
     origin: tuple[Any, ...]
     node: Node
 
