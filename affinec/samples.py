@@ -120,7 +120,7 @@ class Samples:
         return buffers
 
     def faults(self, rank: int, targets: Mapping[str, torch.Tensor]) -> list[str]:
-        """What is wrong with a target rank's buffers. Of replicas that are stored differently, any may be the origin."""
+        """What is wrong with a target rank's buffers. Of replicas stored differently, any may be the origin."""
         faults = []
         for name, held in self._reference.iter_buffers("target", rank):
             ids, got = held.ids.reshape(-1), _bits(targets[name])

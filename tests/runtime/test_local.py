@@ -61,7 +61,9 @@ def test_the_oracle_notices_one_wrong_bit():
 
 
 def two_layouts(tensors, source, target, meshes=("r = 1", "r = 1")):
-    return f"{tensors}\nlayout a on mesh({meshes[0]}) {{\n{source}\n}}\nlayout b on mesh({meshes[1]}) {{\n{target}\n}}\nreshard a -> b"
+    layouts = zip("ab", meshes, (source, target), strict=True)
+    blocks = [f"layout {name} on mesh({mesh}) {{\n{body}\n}}" for name, mesh, body in layouts]
+    return "\n".join([tensors, *blocks, "reshard a -> b"])
 
 
 def program_of(*arguments, **options):
