@@ -1,7 +1,7 @@
 """The host copy engine beside memcpy and torch: python benchmarks/host.py [WORKLOAD ...] [--threads N]
 
 Each workload writes about 128 MiB in steps of about 1 MiB, as a transfer does. The memcpy is one call for as many
-bytes, so a cast or a sum, which reads more than it writes, cannot reach it.
+bytes, though a sum or a narrowing cast has more to read.
 """
 
 from __future__ import annotations
@@ -94,16 +94,18 @@ def cast(read: torch.dtype, write: torch.dtype) -> Workload:
 def add(terms: int) -> Workload:
     first = noise(TOTAL // 2 + terms, dtype=torch.bfloat16)
     sources = [first[term : term + TOTAL // 2].clone() for term in range(terms)]
-    target, total = torch.empty_like(sources[0]), torch.empty(TOTAL // 2)
+    target = torch.empty_like(sources[0])
+    total, widened = torch.empty(2, STEP // 2)
 
     def by_torch() -> None:
         if terms == 2:
             torch.add(*sources, out=target)
             return
-        total.copy_(sources[0])
-        for source in sources[1:]:
-            total.add_(source)
-        target.copy_(total)
+        for out, first, *addends in zip(*(tensor.split(len(total)) for tensor in (target, *sources)), strict=True):
+            total.copy_(first)
+            for addend in addends:
+                total.add_(widened.copy_(addend))
+            out.copy_(total)
 
     return in_steps(target, sources, by_torch)
 
