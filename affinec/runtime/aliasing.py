@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from affinec.ir.program import Program
 from affinec.runtime.buffers import STAGING, Memory, byte_range
 from affinec.schedule.items import Items
 
-_EFFORT = 100_000
+_EFFORT: Any = 100_000
 
 
 class Aliases(NamedTuple):
@@ -49,7 +49,7 @@ def _shares(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.device != b.device:
         return False
     try:
-        return (a.is_contiguous() and b.is_contiguous()) or np.shares_memory(_outline(a), _outline(b), _EFFORT)
+        return (a.is_contiguous() and b.is_contiguous()) or np.shares_memory(_outline(a), _outline(b), max_work=_EFFORT)
     except np.exceptions.TooHardError:
         return True
 

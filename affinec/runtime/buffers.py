@@ -88,7 +88,7 @@ class Side:
         named = {buffer.name for _, buffer, _ in held}
         self.ignored = [key for key in self.given if key not in named]
 
-        faults = []
+        faults: list[str] = []
         for _, buffer, variant in held:
             if buffer.name in self.given:
                 fault = _fault(_local(self.given[buffer.name]), buffer, variant, name == "target")
@@ -125,7 +125,7 @@ class Side:
 
     def moved(self) -> str | None:
         """The name of a buffer that is no longer where, or what, it was."""
-        now = list(map(self.given.get, self._names))
+        now: list[Any] = list(map(self.given.get, self._names))
         now = list(map(_local, now)) if self._wrapped else now
         try:
             if list(map(torch.Tensor.data_ptr, now)) == self._addresses and all(
@@ -193,4 +193,5 @@ class Memory:
         """A run of a contiguous buffer, as uint8."""
         tensor = self.tensors[buffer]
         start = (int(tensor.storage_offset()) + element) * tensor.element_size()
-        return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage(), start, (nbytes,))
+        run = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        return run.set_(tensor.untyped_storage(), start, (nbytes,), (1,))

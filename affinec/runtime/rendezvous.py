@@ -137,8 +137,11 @@ class _Invitation:
         return asker.decode() == self._text["nonce"]
 
     def _publish(self) -> None:
-        text = json.dumps(self._text)
-        self._control.call(lambda: [self._store.set(key, text) for key in self._keys], "reach the group's store")
+        def publish() -> None:
+            for key in self._keys:
+                self._store.set(key, json.dumps(self._text))
+
+        self._control.call(publish, "reach the group's store")
 
     def _open_to_network(self) -> None:
         both = socket.has_dualstack_ipv6()

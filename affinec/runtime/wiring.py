@@ -56,7 +56,7 @@ def _summary(notes: list[dict[str, Any]]) -> dict[str, Any]:
     faults = {process: note["fault"] for process, note in enumerate(notes) if note["fault"]}
     for key, verb in (("digest", "runs another program"), ("transport", "asks for another transport")):
         values = [note[key] for note in notes if not note["fault"]]
-        usual = max(dict.fromkeys(values), key=values.count, default=None)
+        usual = max(dict.fromkeys(values), key=values.count, default="")
         for process, note in enumerate(notes):
             if process not in faults and note[key] != usual:
                 like = next(p for p, other in enumerate(notes) if other[key] == usual)

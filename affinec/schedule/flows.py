@@ -121,7 +121,7 @@ def find_flows(jobs: Sequence[Job], element_size: int | None) -> Demand:
         flows=Flows(sum_by(flow, table[6], len(examples)), first, later, stored),
         flow_of=tuple(np.split(flow, np.cumsum([len(part) for part in rows]))[1:-1]),
         storages=tuple(storages),
-        widths=ints([element_size if storage.dtype is None else storage.dtype.size for storage in storages]),
+        widths=ints([element_size or 0 if storage.dtype is None else storage.dtype.size for storage in storages]),
         parties=list(parties),
         holders=holders,
         receivers=receivers,

@@ -32,7 +32,7 @@ def open_gloo(store: dist.Store, rank: int, size: int, address: str, timeout: fl
 class GlooTransport:
     """gloo can only wait by blocking, so a thread waits, and the caller goes on watching its peers."""
 
-    def __init__(self, control: Control, store: dist.Store, members: Sequence[int], address: str) -> None:
+    def __init__(self, control: Control, store: Any, members: Sequence[int], address: str) -> None:
         self._control = control
         self._rank_of = {process: rank for rank, process in enumerate(members)}
         rank = self._rank_of[control.process]

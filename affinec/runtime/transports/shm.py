@@ -90,12 +90,6 @@ class _Link:
 class ShmTransport:
     """Make it on all processes, let them agree that all have, and then `connect`."""
 
-    # By turn, links on which it says that a slot is free, waits for that, says that one is full, and waits for that.
-    _frees: list[list[_Link]]
-    _claims: list[list[_Link]]
-    _fills: list[list[_Link]]
-    _drains: list[list[_Link]]
-
     def __init__(self, control: Control, nonce: str, turns: Turns, mine: Bools, depth: int) -> None:
         """`mine` marks the messages that it carries."""
         self._control, self._turns, self._depth = control, turns, depth
@@ -108,7 +102,9 @@ class ShmTransport:
         self._listener = socket.create_server(self._name + str(control.process), family=socket.AF_UNIX, backlog=4096)
         self._resources.enter_context(self._listener)
         self._mapped: list[np.ndarray] = []
-        self._frees, self._claims, self._fills, self._drains = ([[] for _ in turns.rounds] for _ in range(4))
+        # By turn, the links on which it says that a slot is free, waits for that, says one is full, and waits for that.
+        lists: list[list[list[_Link]]] = [[[] for _ in turns.rounds] for _ in range(4)]
+        self._frees, self._claims, self._fills, self._drains = lists
         self.addresses = np.zeros(len(mine), np.int64)
         """For each message that it sends, where the receiver wants it."""
 
@@ -120,19 +116,17 @@ class ShmTransport:
             self._control.watch(link.socket.fileno(), link.read)
         self._listener.close()
 
-    def _link(self, peer: int, connection: socket.socket) -> _Link:
-        if not host.same_user(connection):
-            raise PermissionError(f"the socket of process {peer} belongs to another user")
-        return _Link(peer, connection, self._control)
-
     def _exchange(self, arena: SharedArena | None) -> list[_Link]:
         turn, timeout = self._turns.turn, self._control.timeout
-        outbound, inbound = [], []
+        outbound: list[_Link] = []
+        inbound: list[_Link] = []
         for peer in self._rows[SEND]:
             connection = self._resources.enter_context(socket.socket(socket.AF_UNIX))
             connection.connect(self._name + str(peer))
             connection.settimeout(timeout)
-            outbound.append(self._link(peer, connection))
+            if not host.same_user(connection):
+                raise PermissionError(f"the socket of process {peer} belongs to another user")
+            outbound.append(_Link(peer, connection, self._control))
             connection.sendall(_PROCESS.pack(self._control.process))
 
         self._listener.settimeout(timeout)
@@ -141,7 +135,8 @@ class ShmTransport:
             if not host.same_user(connection):
                 continue
             connection.settimeout(timeout)
-            link = self._link(*_PROCESS.unpack(connection.recv(_PROCESS.size).ljust(_PROCESS.size)), connection)
+            (peer,) = _PROCESS.unpack(connection.recv(_PROCESS.size).ljust(_PROCESS.size))
+            link = _Link(peer, connection, self._control)
             if link.peer not in self._rows[RECEIVE]:
                 raise ConnectionError("a sender hung up")
             rows = self._rows[RECEIVE][link.peer]
