@@ -168,8 +168,9 @@ def _architecture_text(config: Config, dtype: DType | None = None) -> str:
         what = "a quantized model" if kind in known else f"model_type `{kind}`" if kind else "no model_type"
         raise SpecError(
             f"the tensors cannot be told from a config with {what}",
-            help=f"give the model's weights too, or write a spec; a config is enough for unquantized {', '.join(known)}",
+            help=f"give the weights too, or write a spec; a config is enough for unquantized {', '.join(known)}",
         )
+    config = {"num_experts": config.get("num_local_experts"), **config}  # as transformers 5 saves it
     if dtype is None:
         dtype = _floating(config.get("dtype") or config.get("torch_dtype") or DType.f32)
 

@@ -13,7 +13,7 @@ that hold the same thing share a *variant*. For `w = split(w, 0, tp)` on `mesh(r
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
@@ -153,6 +153,30 @@ class Layout:
         from affinec.interop.affine_maps import read_maps
 
         return read_maps(maps, dtype)
+
+    @staticmethod
+    def from_preset(preset: str, config: object) -> Layout:
+        """The layout of a preset such as "vllm:tp=4". `config` is a dict, a path or a transformers config."""
+        from affinec.interop.presets import Preset, as_config, preset_layout
+
+        return preset_layout(as_config(config), Preset.parse(preset))
+
+    @staticmethod
+    def from_state_dict(
+        state_dict: Mapping[str, Any] | None,
+        *,
+        like: Layout | None = None,
+        ignore: Sequence[str] = (),
+        group: Any = None,
+        timeout: float = 300,
+    ) -> Layout:
+        """Reads DTensors and whole tensors. Every process of the group calls it, and all get the same layout.
+
+        With `like`, the keys stand for that layout's tensors, through ties and stacked experts.
+        """
+        from affinec.interop.live import read_layout
+
+        return read_layout(state_dict, like, ignore, group, timeout)
 
     def to_affine_maps(self) -> dict[str, dict[str, Any]]:
         """The layout in DeepSpeed's stored form, by tensor name."""
