@@ -50,6 +50,12 @@ def _ratio(value: float, base: float, name: str) -> str:
 
 def totals_of(report: Report) -> list[tuple[str, str, str]]:
     """Each figure's name, its value and a remark."""
+
+    def split(direct: int, staged: int) -> tuple[str, str]:
+        if not report.program.overview.examined:
+            return "unknown", f"all {format_bytes(staged)} priced as staged"
+        return format_bytes(direct), f"{format_bytes(staged)} staged"
+
     usual, busiest = report.gather_and_broadcast, report.busiest
     rows = [
         ("estimate", format_seconds(report.seconds), _ratio(report.seconds, report.lower_bound_seconds, "lower bound")),
@@ -75,12 +81,8 @@ def totals_of(report: Report) -> list[tuple[str, str, str]]:
             format_bytes(report.network_bytes),
             f"{format_bytes(report.inter_node_bytes)} between nodes, {format_bytes(report.relayed_bytes)} relayed",
         ),
-        ("sent direct", format_bytes(report.direct_sent_bytes), f"{format_bytes(report.staged_sent_bytes)} staged"),
-        (
-            "received direct",
-            format_bytes(report.direct_received_bytes),
-            f"{format_bytes(report.staged_received_bytes)} staged",
-        ),
+        ("sent direct", *split(report.direct_sent_bytes, report.staged_sent_bytes)),
+        ("received direct", *split(report.direct_received_bytes, report.staged_received_bytes)),
         ("local copies", format_bytes(report.local_copy_bytes), ""),
         ("messages", f"{report.messages:,}", f"at most {counted(report.rounds, 'round')} on a process"),
         (

@@ -37,7 +37,8 @@ def chrome_trace(program: Program, timeline: Timeline) -> dict[str, Any]:
     events = [event for each in timeline.processes for event in _metadata("process", each, 0, _roles(program, each))]
     activities = timeline.activities[np.argsort(timeline.activities.start, kind="stable")]
     start, end = (ints(np.rint(times * 1e9)) for times in (activities.start, activities.end))
-    columns = activities.process, activities.track, activities.round, start, np.maximum(end, start + 2), activities.busy
+    end = np.maximum(end, start + 1) + (activities.track == RECEIVING)  # its arrows end in its last nanosecond
+    columns = activities.process, activities.track, activities.round, start, end, activities.busy
     lanes: dict[tuple[int, int], list[int]] = {}
     placed: dict[tuple[int, int, int], Event] = {}
     for process, track, number, begin, stop, busy in zip(*(column.tolist() for column in columns), strict=True):

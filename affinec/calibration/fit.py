@@ -59,12 +59,12 @@ def _solve(excess: Callable[[float], float], least: float, most: float) -> float
     return value
 
 
-def fit(seconds: Mapping[str, float], start: Topology) -> Topology:
+def _fit(seconds: Mapping[str, float], scale: float, start: Topology) -> Topology:
     """`start`, with the figures that the measured probes decide. Its `intra_node` stands for the measured link.
 
     A ring is symmetric, so two processes simulate it.
     """
-    programs = {name: probe.program(1, 2) for name, probe in (COPY_PROBES | LINK_PROBES).items() if name in seconds}
+    programs = {name: (COPY_PROBES | LINK_PROBES)[name].scaled(scale).program(1, 2) for name in seconds}
     topology = start
     for unknown in _UNKNOWNS * _SWEEPS:
         if unknown.probe not in seconds or (unknown.name == "occupancy" and start.intra_node.shared_memory):
@@ -80,11 +80,12 @@ def fit(seconds: Mapping[str, float], start: Topology) -> Topology:
 
 def fitted_topology(measured: Mapping[str, Any]) -> Topology:
     """From the result of `measure`. A kind of link that was not measured keeps its default."""
-    topology, links = Topology(2, copy=Copier(1e13)), {}
+    topology = Topology(2, copy=Copier(1e13))
+    links: dict[str, Any] = {}
     for name in ("intra_node", "inter_node"):
         if name in measured:
             link = Link(1e13, 0, shared_memory=measured[name]["shared_memory"])
-            topology = fit(measured[name]["seconds"], replace(topology, intra_node=link))
+            topology = _fit(measured[name]["seconds"], measured["scale"], replace(topology, intra_node=link))
             links[name] = topology.intra_node
     # Alone, two processes say nothing of how many a node has.
     count = measured["processes_per_node"] if measured["nodes"] > 1 else max(measured["processes_per_node"], 8)

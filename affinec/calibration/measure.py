@@ -66,16 +66,17 @@ def _time(
     return dict(zip(probes, medians.tolist(), strict=True)), shared
 
 
-def measure(kind: str, transport: str, repeat: int) -> dict[str, Any]:
+def measure(kind: str, transport: str, repeat: int, scale: float) -> dict[str, Any]:
     """Every process calls it. The result is plain JSON, for `fit.fitted_topology`."""
     device = choose_device(kind, int(os.environ.get("LOCAL_RANK", dist.get_rank())))
     per_node = node_size(_hosts())
     nodes = dist.get_world_size() // per_node
-    result: dict[str, Any] = {"nodes": nodes, "processes_per_node": per_node}
+    result: dict[str, Any] = {"nodes": nodes, "processes_per_node": per_node, "scale": scale}
     copies = COPY_PROBES
     for name, across in (("intra_node", False), ("inter_node", True)):
         if (nodes if across else per_node) > 1:
             chosen = "auto" if across and transport == "shm" else transport
-            seconds, shared = _time({**LINK_PROBES, **copies}, (nodes, per_node, across), device, chosen, repeat)
+            probes = {name: probe.scaled(scale) for name, probe in (LINK_PROBES | copies).items()}
+            seconds, shared = _time(probes, (nodes, per_node, across), device, chosen, repeat)
             result[name], copies = {"seconds": seconds, "shared_memory": shared}, {}
     return result

@@ -19,6 +19,10 @@ class Probe(NamedTuple):
     cut_kept: bool = False  # it keeps its columns as two buffers, so that its rows are short
     per_peer: int = StagingBudget.bytes_per_peer
 
+    def scaled(self, factor: float) -> Probe:
+        """A probe of bandwidth with `factor` times its rows, or any other as it is."""
+        return self._replace(rows=max(1, round(self.rows * factor))) if self.rows > 1000 else self
+
     def program(self, nodes: int, per_node: int, across: bool = False) -> Program:
         """The ring joins the processes of each node or, with `across`, those at the same place in each."""
         before = f"(node + 1) % {nodes}, r" if across else f"node, (r + 1) % {per_node}"
@@ -51,8 +55,8 @@ COPY_PROBES = {
 
 LINK_PROBES = {
     "one byte": Probe(1, 1, 0, 1),
-    "one at a time": Probe(1, 100, 0, 1, per_peer=1),
-    "two at a time": Probe(1, 100, 0, 1000, per_peer=2000),
+    "one at a time": Probe(1, 40, 0, 1, per_peer=1),
+    "two at a time": Probe(1, 40, 0, 1000, per_peer=2000),
     "large messages": Probe(1, 9000, 0, 10240),
     "messages and copies": Probe(3, 3100, 5120, 5120),
 }

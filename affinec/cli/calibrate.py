@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +21,10 @@ def command(
     device: Annotated[DeviceKind, typer.Option(help="Where the buffers live.")] = DeviceKind.cpu,
     transport: Annotated[TransportKind, typer.Option(help="How processes exchange bytes.")] = TransportKind.auto,
     repeat: Annotated[int, typer.Option(min=1, max=10_000, help="Times to measure each probe.")] = 9,
+    scale: Annotated[
+        float | None,
+        typer.Option(min=0.001, max=64, show_default="1, or 4 on a GPU", help="Multiply the probes' sizes by this."),
+    ] = None,
 ) -> None:
     """Measure the links and copy speeds of this machine or, under torchrun, of the cluster."""
     from affinec.calibration.fit import fitted_topology
@@ -31,7 +36,10 @@ def command(
     if writes and (output.is_dir() or not output.parent.is_dir()):
         problem = "it is a folder" if output.is_dir() else f"there is no folder {output.parent}"
         raise AffinecError(f"cannot write {output}: {problem}")
-    measured = launch(measure, 2, device.value, transport.value, repeat)[0]
+    if scale is not None and math.isnan(scale):
+        raise typer.BadParameter("it is not a number", param_hint="--scale")
+    scale = scale or (4 if device is DeviceKind.cuda else 1)
+    measured = launch(measure, 2, device.value, transport.value, repeat, scale)[0]
     if writes:
         size = measured["nodes"] * measured["processes_per_node"]
         lines = [f"# From affinec calibrate --device {device} --transport {transport}, on {size} processes."]

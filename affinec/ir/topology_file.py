@@ -57,6 +57,8 @@ def _duration(value: object) -> float:
 
 
 def _count(value: object) -> int:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
+        value = int(value)
     if type(value) is not int:
         raise ValueError("is not a whole number")
     return int(_within(min(max(value, 0), MAX_PROCESSES + 1), (1, MAX_PROCESSES)))
@@ -164,8 +166,11 @@ def load_topology(path: str | os.PathLike[str]) -> Topology:
     if not os.path.exists(name):
         hint = suggest(name, BUILT_IN) or f"the built-in topologies are {', '.join(BUILT_IN)}"
         raise FormatError(f"`{name}` is neither a file nor a built-in topology", help=hint)
-    file = _File(name, read_text(path, FormatError))
-    return topology_from_json(file.read(file.parse(), topology_to_json(Topology())))
+    file = _File(name, read_text(path, FormatError).replace("\N{NO-BREAK SPACE}", " "))
+    given = file.parse()
+    if not given:
+        raise FormatError(f"{name} has no settings", help="for the default topology, name none")
+    return topology_from_json(file.read(given, topology_to_json(Topology())))
 
 
 def topology_text(topology: Topology) -> str:
