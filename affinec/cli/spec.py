@@ -35,6 +35,8 @@ def command(
         checkpoint = open_checkpoint(model)
         if checkpoint.manifest or checkpoint.ranks == [0]:
             tensors = tensors_in(checkpoint)
+            if all(preset.name != "zero" for preset in presets):  # flat partitions depend on the order
+                tensors = {name: tensors[name] for name in sorted(tensors, key=_counting)}
     config = read_config(model) if tensors is None or (model / CONFIG).exists() else {}
     text = spec_text(config, *presets, tensors, dtype)
     parse(text)  # a size that cannot work is better refused than printed
@@ -42,6 +44,11 @@ def command(
         print(text, end="")
     else:
         _unpack(text, unpack)
+
+
+def _counting(name: str) -> str:
+    """Sorts layer 2 before layer 10, so that layers fold into loops."""
+    return re.sub("[0-9]+", lambda number: number[0].zfill(20), name)
 
 
 def _unpack(text: str, folder: Path) -> None:

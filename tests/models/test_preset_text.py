@@ -7,6 +7,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import affinec
 from affinec.frontend.api import load_layout
@@ -170,6 +172,12 @@ def test_spec_prints_a_spec_whose_params_can_be_changed(tmp_path, capsys):
     assert spec.target.shapes(0)["model.layers.0.self_attn.qkv_proj.weight"] == ((256, 4096), "float16")
     with pytest.raises(SystemExit, match="tp may be"):
         command("spec", tmp_path / "config.json", "--from", "hf", "--to", "vllm:tp=3")
+
+
+def test_spec_declares_the_stored_tensors_of_any_model(tmp_path, capsys):
+    save_file({f"h.{i}.w": torch.zeros(3) for i in range(12)}, tmp_path / "model.safetensors")
+    command("spec", tmp_path, "--from", "hf", "--to", "fsdp:dp=2")
+    assert 'for i in range(12) {\n    tensor "h.{i}.w" : f32[3]\n}' in capsys.readouterr().out
 
 
 def test_spec_unpacks_the_files_for_editing(saved, tmp_path):
