@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint
 
 demo: .venv/.base
 	$(BIN)/affinec inspect examples/mlp.shard
@@ -15,6 +15,7 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 .venv/.base: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

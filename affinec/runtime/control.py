@@ -93,6 +93,8 @@ class Control:
                 return
             now = time.monotonic()
             self._judge(now)
+            if now < spin_until:
+                os.sched_yield()  # the peer may be on this very core
 
     def tick(self) -> None:
         """Keeps the heartbeat going between long steps."""
