@@ -16,9 +16,8 @@ from affinec.interop.describe import describe, local_tensors
 from affinec.interop.holdings import Crew, Entry, Holdings, Seat
 from affinec.interop.presets import Config, Preset, as_config
 from affinec.runtime.control import Control, first_line
-from affinec.runtime.group import checked_timeout
+from affinec.runtime.group import checked_timeout, membership
 from affinec.runtime.rendezvous import meet
-from affinec.runtime.transfer import _membership
 
 T = TypeVar("T")
 
@@ -46,7 +45,7 @@ class _Report(NamedTuple):
 @contextlib.contextmanager
 def conference(group: dist.ProcessGroup | None, timeout: float, tag: str = "") -> Iterator[Control]:
     """Connections of its own, so that it works on any backend and a timeout leaves the group usable."""
-    group, process, size = _membership(group)
+    group, process, size = membership(group)
     with contextlib.closing(Control(process, size, checked_timeout(timeout))) as control:
         control.begin()
         if group and size > 1:

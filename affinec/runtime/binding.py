@@ -48,10 +48,10 @@ class Steps:
 class Holdings:
     """A process's buffers, checked against its schedule. Making it touches no buffer and talks to no peer."""
 
-    def __init__(self, program: Program, mine: ProcessSchedule, turns: Turns, source: Side, target: Side) -> None:
-        self.mine, self.turns = mine, turns
+    def __init__(self, program: Program, mine: ProcessSchedule, source: Side, target: Side) -> None:
+        self.mine = mine
         self.memory = Memory(program, source, target)
-        self.builder = TableBuilder(mine, turns, self.memory, find_aliases(program, mine.items, self.memory))
+        self.aliases = find_aliases(program, mine.items, self.memory)
         self.device_names = (source.device or target.device or HOST, target.device or source.device or HOST)
         self.two_devices = len(set(self.device_names)) > 1
         legs = mine.legs(RECEIVE)
@@ -60,23 +60,6 @@ class Holdings:
                 f"a process that sums its own addend needs source and target on one device, "
                 f"not on {source.device} and {target.device}"
             )
-
-        buffers, elements, direct = [], [], []
-        for mailbox, messages in zip(mine.mailboxes, turns.messages, strict=True):
-            item = mailbox.spans.item[messages.first]
-            buffers.append(mine.items.buffer[item])
-            elements.append(mailbox.local_address(item, mailbox.element_at(messages.first, messages.begin)))
-            direct.append(mailbox.direct(messages))
-        self._buffer, self._element = np.concatenate(buffers), np.concatenate(elements)
-        self.contiguous: Bools = np.concatenate(direct) & (self.memory.form[self._buffer] == 0)
-        on_host = np.array([name == HOST for name in self.device_names])
-        self.on_host: Bools = on_host[(self._buffer >= self.memory.first_target).astype(np.int64)]
-
-    def run_of(self, message: int) -> torch.Tensor:
-        """The bytes of a contiguous message, in its buffer."""
-        return self.memory.bytes_of(
-            *(int(column[message]) for column in (self._buffer, self._element, self.turns.nbytes))
-        )
 
     @property
     def bounce_bytes(self) -> int:
@@ -88,14 +71,34 @@ class Holdings:
         return 1 << room.bit_length() - 1
 
 
+class Runs:
+    """Which messages are one run of memory, and so need no staging."""
+
+    def __init__(self, holdings: Holdings, turns: Turns) -> None:
+        mine, self._memory, self._nbytes = holdings.mine, holdings.memory, turns.nbytes
+        buffers, elements, direct = [], [], []
+        for mailbox, messages in zip(mine.mailboxes, turns.messages, strict=True):
+            item = mailbox.spans.item[messages.first]
+            buffers.append(mine.items.buffer[item])
+            elements.append(mailbox.local_address(item, mailbox.element_at(messages.first, messages.begin)))
+            direct.append(mailbox.direct(messages))
+        self._buffer, self._element = np.concatenate(buffers), np.concatenate(elements)
+        self.contiguous: Bools = np.concatenate(direct) & (self._memory.form[self._buffer] == 0)
+        on_host = np.array([name == HOST for name in holdings.device_names])
+        self.on_host: Bools = on_host[(self._buffer >= self._memory.first_target).astype(np.int64)]
+
+    def bytes_of(self, message: int) -> torch.Tensor:
+        return self._memory.bytes_of(*(int(column[message]) for column in (self._buffer, self._element, self._nbytes)))
+
+
 class Binding:
     """Every step of a run."""
 
     def __init__(
-        self, holdings: Holdings, devices: tuple[Device, Device], staged: Bools, address: Ints, arena: int
+        self, holdings: Holdings, turns: Turns, devices: tuple[Device, Device], staged: Bools, address: Ints, arena: int
     ) -> None:
         """`staged` and `address` are by message; `arena` is the address of the process's own staging."""
-        builder, turns = holdings.builder, holdings.turns
+        builder = TableBuilder(holdings.mine, turns, holdings.memory, holdings.aliases)
         self.pack = Steps(builder.packs(staged, address), len(turns), devices, reread=True)
         self.unpack = Steps(builder.unpacks(staged, address), len(turns), devices)
         self.sent, self.received = (
@@ -108,6 +111,6 @@ class Binding:
         self.bounce = Steps.of(through_staging(crossing, arena, holdings.bounce_bytes or 1), devices, reread=True)
         early = Copies.concatenate([early[len(crossing) :], builder.zeros()])
         share = ceildiv(int((early.blocks.sizes * SIZES[early.dtypes[:, WRITE]]).sum()), max(len(turns), 1))
-        least, most = (None, None) if devices[1].name != HOST else _LOCAL_STEP
-        self.local = Steps.of(in_steps(early, least and most and min(max(share, least), most)), devices)
-        self.last = [Steps.of(in_steps(copies, most), devices) for copies in (late, repeats) if len(copies)]
+        step = int(np.clip(share, *_LOCAL_STEP)) if devices[1].name == HOST else None
+        self.local = Steps.of(in_steps(early, step), devices)
+        self.last = [Steps.of(in_steps(copies, step), devices) for copies in (late, repeats) if len(copies)]

@@ -1,4 +1,4 @@
-"""Joins separately launched jobs in one group."""
+"""Groups: a process's place in one, and joining separately launched jobs in a new one."""
 
 from __future__ import annotations
 
@@ -24,6 +24,16 @@ def checked_timeout(timeout: float | timedelta) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
         raise AffinecError(f"timeout must be a positive number of seconds, not {timeout!r}")
     return min(float(seconds), _LONGEST_TIMEOUT)
+
+
+def membership(group: dist.ProcessGroup | None) -> tuple[dist.ProcessGroup | None, int, int]:
+    """The group, this process's number in it, and its size. With no group at all, the process is alone."""
+    group = dist.group.WORLD if group is None else group
+    if group is None:
+        return None, 0, 1
+    if not isinstance(group, dist.ProcessGroup):
+        raise TransferError("this process is not a member of the group that it was given")
+    return group, group.rank(), group.size()
 
 
 def _split(address: str) -> tuple[str, int]:

@@ -52,11 +52,11 @@ class LocalTransfer:
         target = _sides(program, "target", self.targets)
         _one_device([*source.values(), *target.values()])
 
-        self._holdings, self._arenas, slots = {}, [], {}
+        self._holdings, self._arenas, slots, turns_by = {}, [], {}, {}
         for process in program.whole.processes:
             mine = program.schedule(process)
-            turns = turns_of(mine)
-            self._holdings[process] = Holdings(program, mine, turns, source[process], target[process])
+            turns = turns_by[process] = turns_of(mine)
+            self._holdings[process] = Holdings(program, mine, source[process], target[process])
             offset, size = lay_out_arena(mine, turns, turns.direction == RECEIVE, reserved=False)
             self._arenas.append(self.device.allocate(size, on_host=False))
             slots[process] = offset + self._arenas[-1].data_ptr()
@@ -64,12 +64,14 @@ class LocalTransfer:
         self._bindings = []
         rounds: dict[int, list[tuple[Binding, int]]] = {}
         for process, holdings in self._holdings.items():
-            turns, address = holdings.turns, slots[process].copy()
+            turns, address = turns_by[process], slots[process].copy()
             for peer in holdings.mine.peers(SEND).tolist():
-                theirs = self._holdings[peer].turns
+                theirs = turns_by[peer]
                 inbound = slots[peer][(theirs.direction == RECEIVE) & (theirs.peer == process)]
                 address[(turns.direction == SEND) & (turns.peer == peer)] = inbound
-            binding = Binding(holdings, (self.device, self.device), np.ones(len(address), dtype=bool), address, 0)
+            binding = Binding(
+                holdings, turns, (self.device, self.device), np.ones(len(address), dtype=bool), address, 0
+            )
             self._bindings.append(binding)
             for turn, number in enumerate(turns.rounds.tolist()):
                 rounds.setdefault(number, []).append((binding, turn))

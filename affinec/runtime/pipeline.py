@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from affinec.geometry.columns import changes
 from affinec.runtime.binding import Binding, Steps
 from affinec.runtime.control import Control
 from affinec.runtime.devices import HOST, wait_for_marks
 from affinec.runtime.wiring import Wiring
-from affinec.schedule.turns import Turns
 
 
 class Span(NamedTuple):
@@ -27,9 +27,10 @@ class Span(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, control: Control, wiring: Wiring, binding: Binding, turns: Turns, depth: int) -> None:
+    def __init__(self, control: Control, wiring: Wiring, binding: Binding, depth: int) -> None:
         self._control, self._transports, self._binding, self._depth = control, wiring.transports, binding, depth
-        self._ahead: list[bool] = (~turns.waits & (depth > 1)).tolist()
+        self._ahead: list[bool] = (~wiring.turns.waits & (depth > 1)).tolist()
+        self._opens_round: list[bool] = changes(wiring.turns.rounds).tolist()
         self._gpus = [device for device in dict.fromkeys(wiring.devices) if device.name != HOST]
         # NCCL is ordered on the stream. Any other transport reads and writes staging from the host.
         self._nccl, self._settled = wiring.nccl, [] if wiring.nccl else self._gpus
@@ -38,7 +39,7 @@ class Pipeline:
         self._local_done = 0
 
     def run(self, spans: list[Span], mark: Callable[[], Any]) -> tuple[int, int, int]:
-        """Returns the bytes sent, the bytes received and the turns taken. `mark` tells the time for `spans`."""
+        """Returns the bytes sent, the bytes received and the rounds taken. `mark` tells the time for `spans`."""
         self._spans, self._mark, self._local_done = spans, mark, 0
         binding, count = self._binding, len(self._ahead)
         if self._settled and (self._transports or binding.bounce.count):
@@ -50,7 +51,7 @@ class Pipeline:
             for transport in self._transports:
                 transport.expect(turn)
 
-        sent = received = turns = 0
+        sent = received = rounds = 0
         posted: dict[int, Any] = {}
         for turn in range(count):
             if turn not in posted:
@@ -58,7 +59,9 @@ class Pipeline:
             if turn + 1 < count and self._ahead[turn + 1]:
                 posted[turn + 1] = self._launch(turn + 1)
             self._finish(turn, posted.pop(turn))
-            sent, received, turns = sent + binding.sent[turn], received + binding.received[turn], turns + 1
+            sent += binding.sent[turn]
+            received += binding.received[turn]
+            rounds += self._opens_round[turn]
 
         self._copy_locally(binding.local.count)
         for steps in binding.last:
@@ -67,7 +70,7 @@ class Pipeline:
         self._drain()
         if self._nccl:
             self._nccl.check()
-        return sent, received, turns
+        return sent, received, rounds
 
     def _step(self, phase: str, steps: Steps, step: int, turn: int = -1) -> None:
         if steps.busy[step]:

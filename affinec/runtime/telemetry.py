@@ -11,6 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from affinec.geometry.columns import Ints, changes
 from affinec.runtime.devices import Device
 from affinec.runtime.pipeline import Span
 
@@ -35,6 +38,24 @@ class Window:
 
 def size_classes(sizes: Sequence[int]) -> dict[int, int]:
     return dict(sorted(Counter(1 << (size - 1).bit_length() for size in sizes).items()))
+
+
+def timeline_of(spans: Sequence[Span], rounds: Ints, clock: Device, origin: tuple[float, Any]) -> list[Span]:
+    """A run's spans in seconds, by the turns of its schedule: the fragments of a round are one exchange.
+
+    `rounds` has the round of each turn that was run, and `origin` is one moment in seconds and as a mark of `clock`.
+    """
+    ordinal = [*(np.cumsum(changes(rounds)) - 1).tolist(), -1]
+    timeline: list[Span] = []
+    exchanges: dict[int, Span] = {}
+    for phase, turn, *marks in spans:
+        times = (mark if isinstance(mark, float) else origin[0] + clock.seconds(origin[1], mark) for mark in marks)
+        span = Span(phase, ordinal[turn], *times)
+        if phase == "exchange":
+            exchanges[span.turn] = exchanges.get(span.turn, span)._replace(end=span.end)
+        else:
+            timeline.append(span)
+    return [*timeline, *exchanges.values()]
 
 
 class Telemetry:

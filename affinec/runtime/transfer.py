@@ -22,12 +22,12 @@ from affinec.runtime.binding import Holdings
 from affinec.runtime.buffers import Side
 from affinec.runtime.control import Control, first_line
 from affinec.runtime.devices import HOST
-from affinec.runtime.group import checked_timeout
+from affinec.runtime.group import checked_timeout, membership
 from affinec.runtime.local import check_program
 from affinec.runtime.pipeline import Pipeline, Span
 from affinec.runtime.rendezvous import Meeting, meet
 from affinec.runtime.stats import TransferStats
-from affinec.runtime.telemetry import Telemetry, Window, size_classes
+from affinec.runtime.telemetry import Telemetry, Window, size_classes, timeline_of
 from affinec.runtime.verify import Mismatch, Verifier
 from affinec.runtime.wiring import TRANSPORTS, Wiring, agree_on_program, describe, refuse
 from affinec.schedule.turns import turns_of
@@ -53,16 +53,6 @@ class Handle:
         if not wait([self._future], timeout).done:
             raise TransferError(f"run {self.id} is still under way after {timeout:g} s", targets_touched=True)
         return self._future.result()
-
-
-def _membership(group: dist.ProcessGroup | None) -> tuple[dist.ProcessGroup | None, int, int]:
-    """The group, this process's number in it, and its size. With no group at all, the process is alone."""
-    group = dist.group.WORLD if group is None else group
-    if group is None:
-        return None, 0, 1
-    if not isinstance(group, dist.ProcessGroup):
-        raise TransferError("this process is not a member of the group that it was given")
-    return group, group.rank(), group.size()
 
 
 def _release(resources: contextlib.ExitStack, owner: int) -> None:
@@ -91,7 +81,7 @@ class Transfer:
         self._lock = threading.RLock()
         self._worker = ThreadPoolExecutor(1, "affinec-run")
         self._unusable: TransferError | None = None
-        group, self.process, size = _membership(group)
+        group, self.process, size = membership(group)
         self._control = Control(self.process, size, timeout)
         self._resources = contextlib.ExitStack()
         self._resources.callback(self._control.close)
@@ -118,7 +108,8 @@ class Transfer:
                     + " (torch.distributed is not initialized)" * (group is None and not dist.is_initialized())
                 )
             self.schedule = program.schedule(self.process)
-            self._turns = turns_of(self.schedule)
+            turns = turns_of(self.schedule)
+            self._message_sizes = turns.nbytes
             holdings = self._hold(source, target)
             note |= describe(holdings, transport)
         except AffinecError as error:
@@ -127,19 +118,19 @@ class Transfer:
         control.begin()
         meeting = meet(control, group, tag, note["digest"]) if group else Meeting("", "")
         summary = agree_on_program(control, note, meeting)
-        self._wiring = Wiring(control, holdings, self._resources)
+        self._wiring = Wiring(control, self.schedule, turns, self._resources)
         self._wiring.open(program, holdings.device_names, transport, summary, meeting, group)
         self._bind(holdings)
         control.agree()
 
     def _hold(self, source: Buffers | None, target: Buffers | None) -> Holdings:
         sides = (Side(self.program, self.process, *side) for side in (("source", source), ("target", target)))
-        return Holdings(self.program, self.schedule, self._turns, *sides)
+        return Holdings(self.program, self.schedule, *sides)
 
     def _bind(self, holdings: Holdings) -> None:
         with self._on_streams(self._streams(aside=False)):
             self._binding = self._wiring.bind(holdings)
-        self._pipeline = Pipeline(self._control, self._wiring, self._binding, self._turns, self.program.whole.depth)
+        self._pipeline = Pipeline(self._control, self._wiring, self._binding, self.program.whole.depth)
         self._holdings = holdings
         self._verifier: Verifier | None = None
         self.ignored = list(dict.fromkeys(holdings.memory.source.ignored + holdings.memory.target.ignored))
@@ -242,9 +233,7 @@ class Transfer:
         if self.telemetry:
             self.telemetry.record(spans, clock)
         if self.timeline is not None:
-            for span in spans:
-                times = (t if isinstance(t, float) else origin[0] + clock.seconds(origin[1], t) for t in span[2:])
-                self.timeline.append(Span(span.phase, span.turn, *times))
+            self.timeline += timeline_of(spans, self._wiring.turns.rounds, clock, origin)
         return TransferStats(sent, received, self._binding.local_bytes, rounds, spans[-1].end - began, *checks)
 
     def _check_usable(self) -> None:
@@ -306,7 +295,7 @@ def prepare(
     window = whole_number(window, "window", 1)
     transfer = Transfer(program, source, target, group, transport, checked_timeout(timeout), str(tag))
     if on_window is not None:
-        transfer.telemetry = Telemetry(on_window, window, size_classes(transfer._turns.nbytes.tolist()))
+        transfer.telemetry = Telemetry(on_window, window, size_classes(transfer._message_sizes.tolist()))
     return transfer
 
 

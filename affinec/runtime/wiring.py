@@ -13,7 +13,7 @@ from affinec.errors import TransferError
 from affinec.geometry.columns import Bools, ints
 from affinec.ir.program import Program
 from affinec.runtime import host
-from affinec.runtime.binding import Binding, Holdings
+from affinec.runtime.binding import Binding, Holdings, Runs
 from affinec.runtime.control import Control, name_processes
 from affinec.runtime.devices import HOST, Device, open_device
 from affinec.runtime.rendezvous import Meeting
@@ -21,13 +21,15 @@ from affinec.runtime.transports.base import GroupTransport, Parcel, Transport
 from affinec.runtime.transports.gloo import GlooTransport
 from affinec.runtime.transports.nccl import NcclTransport
 from affinec.runtime.transports.shm import SharedArena, ShmTransport
-from affinec.schedule.process import RECEIVE, SEND
-from affinec.schedule.turns import lay_out_arena
+from affinec.schedule.process import RECEIVE, SEND, ProcessSchedule
+from affinec.schedule.turns import Turns, lay_out_arena, turns_of
 
 TRANSPORTS = ("auto", "gloo", "nccl", "shm")
 
 _SPIN = 500e-6
 _MOST_THREADS = 8
+_FRAGMENT = 1 << 20
+"""For each copying thread. Shared memory carries a large message in parts that are still in the cache when read."""
 
 
 def refuse(faults: dict[int, str]) -> None:
@@ -49,7 +51,11 @@ def describe(holdings: Holdings, transport: str) -> dict[str, Any]:
         raise TransferError(
             f"the transport `nccl` needs NCCL and all buffers on one GPU, not on {' and '.join(set(names))}"
         )
-    return {"on_host": on_host, "gpu": open_device(names[0]).identity if one_gpu else None}
+    return {
+        "cores": host.usable_cores(),
+        "on_host": on_host,
+        "gpu": open_device(names[0]).identity if one_gpu else None,
+    }
 
 
 def _summary(notes: list[dict[str, Any]]) -> dict[str, Any]:
@@ -70,6 +76,7 @@ def _summary(notes: list[dict[str, Any]]) -> dict[str, Any]:
         "faults": [],
         "host": [numbers.setdefault(note["host"], len(numbers)) for note in notes],
         "gpu": [numbers.setdefault(note["gpu"], len(numbers)) for note in notes],
+        "cores": [note["cores"] for note in notes],
         "on_host": [note["on_host"] for note in notes],
         "address": notes[0]["address"],
     }
@@ -85,9 +92,9 @@ def agree_on_program(control: Control, note: dict[str, Any], meeting: Meeting) -
 class Wiring:
     """The devices, the transports and the staging of one process."""
 
-    def __init__(self, control: Control, holdings: Holdings, resources: contextlib.ExitStack) -> None:
+    def __init__(self, control: Control, mine: ProcessSchedule, turns: Turns, resources: contextlib.ExitStack) -> None:
         self._control, self._resources = control, resources
-        self._mine, self._turns = holdings.mine, holdings.turns
+        self._mine, self.turns = mine, turns
         self.transports: list[Transport] = []
         self.nccl: NcclTransport | None = None
         self.devices: tuple[Device, Device]
@@ -95,7 +102,7 @@ class Wiring:
         self._group: GroupTransport | None = None
         self._shm: ShmTransport | None = None
         self._shared: SharedArena | None = None
-        self._via_shm = np.zeros(len(self._turns.peer), dtype=bool)
+        self._via_shm = np.zeros(len(self.turns.peer), dtype=bool)
 
     def open(
         self,
@@ -109,9 +116,10 @@ class Wiring:
         control, links = self._control, program.whole.links
         hosts, gpus, on_host = ints(summary["host"]), ints(summary["gpu"]), np.array(summary["on_host"])
         active = np.union1d(links.sender, links.receiver)
-        neighbours = int((hosts[list(program.whole.processes)] == hosts[control.process]).sum())
-        spare = host.usable_cores() // max(neighbours, 1)
-        opened = {name: open_device(name, max(1, min(spare, _MOST_THREADS))) for name in set(names)}
+        neighbours = np.bincount(hosts[ints(program.whole.processes)], minlength=hosts.max() + 1)[hosts]
+        cores = ints(summary["cores"]) // np.maximum(neighbours, 1)
+        threads = np.clip(cores, 1, _MOST_THREADS)
+        opened = {name: open_device(name, int(threads[control.process])) for name in set(names)}
         self.devices = opened[names[0]], opened[names[1]]
         if group is None or not len(active):
             return
@@ -126,13 +134,15 @@ class Wiring:
                 f"{name_processes(pair)} cannot share memory: they are not one user's on one Linux host"
             )
         if transport in ("auto", "shm") and shared.any():
-            shared &= ~np.isin(hosts[links.sender], hosts[self._open_shm(shared, hosts, transport, meeting.nonce)])
+            turns = turns_of(self._mine, shared, _FRAGMENT * int(threads[active].min()))
+            failed = self._open_shm(shared, turns, hosts, transport, meeting.nonce)
+            shared &= ~np.isin(hosts[links.sender], hosts[failed])
         else:
             shared[:] = False
 
         members = np.union1d(links.sender[~shared], links.receiver[~shared]).tolist()
         if control.process not in members:
-            control.spin = _SPIN if spare and self._shm else 0.0
+            control.spin = _SPIN if cores[control.process] and self._shm else 0.0
             return
         store = dist.PrefixStore(f"affinec/{meeting.nonce}", group.get_group_store())
         if transport in ("auto", "nccl") and own_gpus:
@@ -145,9 +155,10 @@ class Wiring:
         self.transports.append(transport)
         self._resources.callback(transport.close)
 
-    def _open_shm(self, shared: Bools, hosts: np.ndarray, transport: str, nonce: str) -> list[int]:
+    def _open_shm(self, shared: Bools, turns: Turns, hosts: np.ndarray, transport: str, nonce: str) -> list[int]:
         """Returns the processes that found no room in /dev/shm. Their hosts do without."""
-        control, turns = self._control, self._turns
+        control, before = self._control, (self.turns, self._via_shm)
+        self.turns = turns
         self._via_shm = shared[np.concatenate([messages.link for messages in turns.messages])]
         fault = None
         with contextlib.ExitStack() as attempt:
@@ -164,7 +175,7 @@ class Wiring:
             if transport == "shm":
                 refuse(faults)
             if hosts[control.process] in hosts[list(faults)]:
-                self._shm, self._shared, self._via_shm = None, None, self._via_shm & False
+                self._shm, self._shared, (self.turns, self._via_shm) = None, None, before
             elif self._shm:
                 self._shm.connect(self._shared)
                 self._resources.enter_context(attempt.pop_all())
@@ -173,12 +184,13 @@ class Wiring:
 
     def _fixed_layout(self) -> tuple[np.ndarray, int]:
         """Senders know where their slots are, so a shared arena has room for whatever buffers a `rebind` brings."""
-        own = ~(self._via_shm & (self._turns.direction == SEND))
-        return lay_out_arena(self._mine, self._turns, own, reserved=False)
+        own = ~(self._via_shm & (self.turns.direction == SEND))
+        return lay_out_arena(self._mine, self.turns, own, reserved=False)
 
     def bind(self, holdings: Holdings) -> Binding:
-        turns, via_shm = self._turns, self._via_shm
-        direct = holdings.contiguous & ~via_shm & (bool(self.nccl) | holdings.on_host)
+        turns, via_shm = self.turns, self._via_shm
+        runs = Runs(holdings, turns)
+        direct = runs.contiguous & ~via_shm & (bool(self.nccl) | runs.on_host)
         arena = self.arena
         if self._shared:
             offset, arena = self._fixed_layout()[0], self._shared.tensor
@@ -191,14 +203,14 @@ class Wiring:
         address = offset + arena.data_ptr()
         if self._shm:
             address = np.where(via_shm & (turns.direction == SEND), self._shm.addresses, address)
-        binding = Binding(holdings, self.devices, ~direct, address, arena.data_ptr())
+        binding = Binding(holdings, turns, self.devices, ~direct, address, arena.data_ptr())
 
         if self._group:
             parcels: list[list[list[Parcel]]] = [[[] for _ in turns.rounds] for _ in (SEND, RECEIVE)]
             # Each process starts with its next neighbour, so that no receiver is everyone's first.
             rows = np.flatnonzero(~via_shm)
             for row in rows[np.argsort((turns.peer[rows] - self._control.process) % self._control.size)].tolist():
-                data = holdings.run_of(row) if direct[row] else arena[offset[row] : offset[row] + turns.nbytes[row]]
+                data = runs.bytes_of(row) if direct[row] else arena[offset[row] : offset[row] + turns.nbytes[row]]
                 parcels[turns.direction[row]][turns.turn[row]].append(Parcel(int(turns.peer[row]), data))
             self._group.bind(*parcels)
         self.arena = arena

@@ -102,9 +102,13 @@ class Mailbox:
         index, link = numbers - self._numbers[stream], self._link[stream]
         begin = self._edges[stream] + index * self._size[stream]
         end = np.minimum(begin + self._size[stream], self._edges[stream + 1])
+        return self.ranges(
+            link, self._peer[stream], self.schedule.round_of(link, self._phase[stream], index), begin, end
+        )
+
+    def ranges(self, link: Ints, peer: Ints, rounds: Ints, begin: Ints, end: Ints) -> Messages:
         first, last = np.searchsorted(self.line, begin, side="right") - 1, np.searchsorted(self.line, end) - 1
-        rounds = self.schedule.round_of(link, self._phase[stream], index)
-        return Messages(link, self._peer[stream], rounds, begin, end, first, last)
+        return Messages(link, peer, rounds, begin, end, first, last)
 
     def element_at(self, span: Ints, position: Ints) -> Ints:
         """Which element of its item a span has at a position on the line."""

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from affinec.geometry.columns import Bools, Ints, bounds_of, changes, max_by, offsets_within, order_by
-from affinec.ir.schedule import FORWARD
+from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, changes, expand, max_by, offsets_within, order_by
+from affinec.ir.schedule import ADDEND, FORWARD
 from affinec.schedule.items import oddness
 from affinec.schedule.links import padded
-from affinec.schedule.messages import Messages
+from affinec.schedule.messages import Mailbox, Messages
 from affinec.schedule.process import RECEIVE, SEND, ProcessSchedule, bank_bytes, staging_for
 
 
@@ -18,7 +18,7 @@ from affinec.schedule.process import RECEIVE, SEND, ProcessSchedule, bank_bytes,
 class Turns:
     """A *turn* is a round in which this process sends or receives. Columns by message have the sends first."""
 
-    rounds: Ints  # by turn
+    rounds: Ints  # by turn; a round whose messages go as fragments has several
     waits: Bools  # by turn: it passes on what the turn before may bring, so it cannot be packed ahead
     messages: tuple[Messages, Messages]  # by direction
     direction: Ints
@@ -35,11 +35,27 @@ class Turns:
         return slice(0, sends) if direction == SEND else slice(sends, None)
 
 
-def turns_of(mine: ProcessSchedule) -> Turns:
+def turns_of(mine: ProcessSchedule, streamed: Bools | None = None, fragment: int = 0) -> Turns:
+    """The large messages of the links that are `streamed` go as fragments, in turns of their own within their round.
+
+    `fragment` is their size, a multiple of 16. Both ends of a link must be given the same. Addends are never
+    streamed: those of one sum must arrive in one turn.
+    """
     schedule = mine.schedule
     sends, receives = (mailbox.messages() for mailbox in mine.mailboxes)
+    steps = 1
+    if streamed is not None and not (schedule.legs.kind >= ADDEND).any():
+        # Two fragments are under way at once, and they must fit where one message would.
+        size = schedule.links.size
+        most = np.where(streamed & (size >= 2 * fragment), fragment, size)
+        steps = int(ceildiv(size.max(initial=1), fragment))
+        sends, receives = (
+            _fragments(mailbox, messages, most, steps)
+            for mailbox, messages in zip(mine.mailboxes, (sends, receives), strict=True)
+        )
     both = Messages.concatenate([sends, receives])
-    rounds, turn = np.unique(both.round, return_inverse=True)
+    times, turn = np.unique(both.round, return_inverse=True)
+    rounds = times // steps
 
     outbox = mine.mailboxes[SEND]
     forwarded = bounds_of(outbox.legs.kind[outbox.spans.leg] == FORWARD)
@@ -49,6 +65,16 @@ def turns_of(mine: ProcessSchedule) -> Turns:
     waits = forwards & (np.diff(phase, prepend=phase[:1]) >= schedule.lag)
     direction = np.repeat([SEND, RECEIVE], [len(sends), len(receives)])
     return Turns(rounds, waits, (sends, receives), direction, both.peer, turn, both.end - both.begin)
+
+
+def _fragments(mailbox: Mailbox, messages: Messages, most: Ints, steps: int) -> Messages:
+    """Cuts messages to `most[link]` bytes. The `round` of each part counts in `steps` to a round."""
+    counts = ceildiv(messages.end - messages.begin, most[messages.link])
+    row, index = expand(counts)
+    whole = messages[row]
+    begin = whole.begin + index * most[whole.link]
+    end = np.minimum(begin + most[whole.link], whole.end)
+    return mailbox.ranges(whole.link, whole.peer, whole.round * steps + index * steps // counts[row], begin, end)
 
 
 def lay_out_arena(mine: ProcessSchedule, turns: Turns, staged: Bools, reserved: bool) -> tuple[Ints, int]:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import affinec
 from affinec import StagingBudget, TransferError
-from affinec.runtime import binding
+from affinec.runtime import binding, wiring
 from affinec.runtime.engines.host import HostEngine
 from affinec.trial import filled
 from tests.launch import launch
@@ -94,7 +94,7 @@ reshard train -> serve
 
 
 def run_relays():
-    me = dist.get_rank()
+    me, wiring._FRAGMENT = dist.get_rank(), 1024
     for transport, budget in (("gloo", None), ("shm", None), ("gloo", StagingBudget(3000, 20_000))):
         program, samples = compiled(RELAYED, topology=slow_network(4), budget=budget)
         source, target, faults = buffers_at(program, samples, me)
@@ -106,6 +106,28 @@ def run_relays():
 def test_a_pipeline_of_relays():
     sent, rounds = zip(*launch(run_relays, 16), strict=True)
     assert sum(sent[:4]) == 6 * 256 * 192 * 2 and min(sent[4:]) > 0 and min(rounds[4:]) > 10
+
+
+def run_in_fragments():
+    """Large messages pass through shared memory in parts. Here the parts are made small."""
+    me, fragmented = dist.get_rank(), 0
+    wiring._FRAGMENT = 16
+    for seed in range(300, 340):
+        budget = StagingBudget(*[(8 << 20, 256 << 20), (150, 10_000), (400, 800)][seed % 3])
+        program, samples = compiled(random_spec(seed, seed % 4 == 0), **random_options(seed) | {"budget": budget})
+        source, target, faults = buffers_at(program, samples, me)
+        with affinec.prepare(program, source, target, transport="shm") as transfer:
+            transfer.timeline = []
+            stats = transfer.run()
+            assert counts(stats) == counts(program.schedule(me)) and not faults(), seed
+            assert len(transfer._wiring.arena) <= budget.total_bytes
+            assert [span.turn for span in transfer.timeline if span.phase == "exchange"] == list(range(stats.rounds))
+            fragmented += len(transfer._wiring.turns) > stats.rounds
+    return fragmented
+
+
+def test_fragments_change_no_count_and_no_byte():
+    assert max(launch(run_in_fragments, 4)) > 10
 
 
 def run_subgroups():
