@@ -1,12 +1,13 @@
 """The estimate after `affinec calibrate` beside the measured median: python benchmarks/estimate.py [--uneven]
 
-Calibration runs probes of its own, and sees none of these workloads. A measured time is the median over runs of the
-slower of two processes, each run begun at a barrier. The target is an error within 30%.
+Calibration runs probes of its own, and sees none of these workloads. A measured time is the median, over bursts of
+three runs, of the slower of two processes. The workloads take turns. The target is an error within 30%.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import subprocess
 import sys
 import tempfile
@@ -25,15 +26,16 @@ TARGET = 0.3
 
 
 def measure(workloads: dict[str, Workload], transport: str, repeats: int) -> dict[str, float]:
-    results = {}
-    for name, workload in workloads.items():
-        program, rank = affinec.compile(affinec.parse(workload.spec())), dist.get_rank()
-        source, target = filled(program.source, rank, 1), filled(program.target, rank, 0)
-        with affinec.prepare(program, source, target, transport=transport) as transfer:
-            results |= together({name: transfer.run}, repeats)
-        if not all(tensor.eq(source["w0"][0, 0]).all() for tensor in target.values()):
-            raise SystemExit(f"{transport} left part of a target unwritten on {name}")
-    return results
+    sides, rank = {}, dist.get_rank()
+    with contextlib.ExitStack() as stack:
+        for name, workload in workloads.items():
+            program = affinec.compile(affinec.parse(workload.spec()))
+            source, target = filled(program.source, rank, 1), filled(program.target, rank, 0)
+            sides[name] = stack.enter_context(affinec.prepare(program, source, target, transport=transport)).run
+            sides[name]()
+            if not all(tensor.eq(source["w0"][0, 0]).all() for tensor in target.values()):
+                raise SystemExit(f"{transport} left part of a target unwritten on {name}")
+        return together(sides, repeats, burst=3)
 
 
 def calibrated(transport: str) -> affinec.Topology:
@@ -48,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--transport", choices=("shm", "gloo"), help="only this one")
     parser.add_argument("--uneven", action="store_true", help="also the shapes that are not powers of two")
-    parser.add_argument("--repeats", type=int, default=21)
+    parser.add_argument("--repeats", type=int, default=11)
     options = parser.parse_args()
     workloads, rows = WORKLOADS | (UNEVEN if options.uneven else {}), []
     for transport in [options.transport] if options.transport else ["shm", "gloo"]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +16,7 @@ from affinec.analysis.timeline import Floats
 from affinec.errors import LimitError
 from affinec.geometry.columns import Ints, expand, ints
 from affinec.ir.program import Program
-from affinec.ir.topology import Topology
+from affinec.ir.topology import DURATIONS, Topology
 from affinec.schedule.process import RECEIVE, SEND, ProcessSchedule
 from affinec.schedule.turns import turns_of
 
@@ -44,7 +46,18 @@ def _direct_shares(mine: ProcessSchedule, direction: int, most: int) -> Floats:
     return np.bincount(peer, nbytes * mailbox.direct(messages), len(counts)) / np.bincount(peer, nbytes, len(counts))
 
 
+def _most_buffers(program: Program) -> int:
+    counts = np.zeros(program.size, np.int64)
+    for layout, process_of in ((program.source, program.endpoints.source), (program.target, program.endpoints.target)):
+        for spread, times in Counter(buffer.spread for buffer in layout.buffers).items():
+            counts[[process_of[rank] for rank in spread.ranks.tolist()]] += times
+    return int(counts.max(initial=0))
+
+
 def estimate(program: Program, topology: Topology) -> Estimate:
+    if topology.per_buffer:  # the opening agreement waits for the last process to check its buffers
+        opening = topology.per_run + topology.per_buffer * _most_buffers(program)
+        topology = replace(topology, per_run=min(opening, DURATIONS[1]))
     schedule, overview = program.whole, program.overview
     costs, processes, span = copy_costs(program, topology), ints(schedule.processes), round_span(program)
     listed = overview.examined and span <= MAX_ROUNDS and overview.link_messages.sum() <= MAX_LISTED

@@ -16,7 +16,7 @@ from affinec.geometry.columns import Ints, ceildiv, changes, ints
 
 SHOWN_TRACKS = TRACKS[: COPYING + 1]
 
-_MATRIX_CELLS = 32
+_MATRIX_CELLS = 48
 _TIMELINE_ROWS = 12
 _TIMELINE_CELLS = 260
 _BARS = 48

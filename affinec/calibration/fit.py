@@ -38,9 +38,14 @@ _UNKNOWNS = (
     _Unknown("copy", "bandwidth", "long rows", 1e-14, 1e-5),
     _Unknown("copy", "per_row", "short rows", 0, 1e-4),
     _Unknown("copy", "per_copy", "many copies", 0, 1e-2),
+    _Unknown("", "per_buffer", "many buffers", 0, 1e-2),
+)
+_OF_A_WIRE = (
     _Unknown("intra_node", "bandwidth", "large messages", 1e-14, 1e-4),
     _Unknown("intra_node", "occupancy", "messages and copies", 0, 1),
 )
+# Nothing overlaps here, and packs share the caches with local copies, so they are measured together.
+_OF_SHARED_MEMORY = (_Unknown("intra_node", "bandwidth", "messages and copies", 1e-14, 1e-4),)
 
 
 def _solve(excess: Callable[[float], float], least: float, most: float) -> float:
@@ -66,8 +71,8 @@ def _fit(seconds: Mapping[str, float], scale: float, start: Topology) -> Topolog
     """
     programs = {name: (COPY_PROBES | LINK_PROBES)[name].scaled(scale).program(1, 2) for name in seconds}
     topology = start
-    for unknown in _UNKNOWNS * _SWEEPS:
-        if unknown.probe not in seconds or (unknown.name == "occupancy" and start.intra_node.shared_memory):
+    for unknown in (_UNKNOWNS + (_OF_SHARED_MEMORY if start.intra_node.shared_memory else _OF_A_WIRE)) * _SWEEPS:
+        if unknown.probe not in seconds:
             continue
 
         def excess(value: float, unknown: _Unknown = unknown, topology: Topology = topology) -> float:
@@ -81,12 +86,12 @@ def _fit(seconds: Mapping[str, float], scale: float, start: Topology) -> Topolog
 def fitted_topology(measured: Mapping[str, Any]) -> Topology:
     """From the result of `measure`. A kind of link that was not measured keeps its default."""
     topology = Topology(2, copy=Copier(1e13))
-    links: dict[str, Any] = {}
-    for name in ("intra_node", "inter_node"):
+    links: dict[str, Any] = {"intra_node": Topology.intra_node, "inter_node": Topology.inter_node}
+    for name in links:
         if name in measured:
             link = Link(1e13, 0, shared_memory=measured[name]["shared_memory"])
             topology = _fit(measured[name]["seconds"], measured["scale"], replace(topology, intra_node=link))
             links[name] = topology.intra_node
     # Alone, two processes say nothing of how many a node has.
     count = measured["processes_per_node"] if measured["nodes"] > 1 else max(measured["processes_per_node"], 8)
-    return replace(Topology(count, copy=topology.copy, per_run=topology.per_run), **links)
+    return replace(topology, processes_per_node=count, **links)

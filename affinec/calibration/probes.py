@@ -17,11 +17,17 @@ class Probe(NamedTuple):
     kept: int
     passed: int
     cut_kept: bool = False  # it keeps its columns as two buffers, so that its rows are short
+    stacked: bool = False  # all matrices share their buffers
     per_peer: int = StagingBudget.bytes_per_peer
 
     def scaled(self, factor: float) -> Probe:
         """A probe of bandwidth with `factor` times its rows, or any other as it is."""
         return self._replace(rows=max(1, round(self.rows * factor))) if self.rows > 1000 else self
+
+    def _buffers(self, name: str, view: str) -> str:
+        if self.stacked:
+            return f'{name} = stack([{view} for t in tensors("*")], 0)'
+        return f'for t in tensors("*") {{ "{{t}}.{name}" = {view} }}'
 
     def program(self, nodes: int, per_node: int, across: bool = False) -> Program:
         """The ring joins the processes of each node or, with `across`, those at the same place in each."""
@@ -37,10 +43,11 @@ class Probe(NamedTuple):
         shape, mesh = [nodes, per_node, self.rows, self.kept + self.passed], f"mesh(node = {nodes}, r = {per_node})"
         lines = [
             f'for i in range({self.tensors}) {{ tensor "t{{i}}" : u8{shape} }}',
-            f'layout before on {mesh} {{\nfor t in tensors("*") {{ "{{t}}" = t[node, r] }}\n}}',
-            f'layout after on {mesh} {{\nfor t in tensors("*") {{',
-            *(f'"{{t}}.{name}" = {view}' for name, view in views.items()),
-            "}\n}\nreshard before -> after",
+            f"layout before on {mesh} {{",
+            self._buffers("whole", "t[node, r]"),
+            f"}}\nlayout after on {mesh} {{",
+            *(self._buffers(name, view) for name, view in views.items()),
+            "}\nreshard before -> after",
         ]
         # On one large node, no process relays.
         topology = affinec.Topology(nodes * per_node)
@@ -49,8 +56,9 @@ class Probe(NamedTuple):
 
 COPY_PROBES = {
     "long rows": Probe(3, 3100, 10240, 0, cut_kept=True),
-    "short rows": Probe(1, 500_000, 192, 0, cut_kept=True),
-    "many copies": Probe(1500, 3, 640, 0, cut_kept=True),
+    "short rows": Probe(24, 50_000, 80, 0, cut_kept=True),  # each is read twice while cached, as in a run
+    "many copies": Probe(1500, 9, 1280, 0, cut_kept=True, stacked=True),
+    "many buffers": Probe(1500, 9, 1280, 0, cut_kept=True),
 }
 
 LINK_PROBES = {

@@ -60,11 +60,12 @@ class Topology:
     inter_node: Link = Link(50e9, 10e-6)
     copy: Copier = Copier(1675e9)
     per_run: float = 0.0  # seconds for the agreements that open and close a run
+    per_buffer: float = 0.0  # seconds in which a run checks that one of a process's buffers has not moved
 
     def __post_init__(self) -> None:
         count = whole_number(self.processes_per_node, "processes_per_node", 1, MAX_PROCESSES)
         object.__setattr__(self, "processes_per_node", count)
-        _check(self, DURATIONS, "per_run")
+        _check(self, DURATIONS, "per_run", "per_buffer")
         for name, kind in TABLES.items():
             if not isinstance(getattr(self, name), kind):
                 raise AffinecError(f"{name} must be a {kind.__name__}, not {type(getattr(self, name)).__name__}")

@@ -102,7 +102,7 @@ _KINDS = {
     "bandwidth": _BANDWIDTH,
     "occupancy": _Kind(_share, "{:.3f}".format, "0.5"),
     "shared_memory": _Kind(_flag, lambda value: str(value).lower(), "true or false"),
-    **dict.fromkeys(("latency", "per_message", "per_copy", "per_row", "per_run"), _DURATION),
+    **dict.fromkeys(("latency", "per_message", "per_copy", "per_row", "per_run", "per_buffer"), _DURATION),
 }
 
 

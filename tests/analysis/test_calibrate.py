@@ -17,7 +17,7 @@ from tests.launch import launch
 
 def test_the_fit_finds_the_cluster_that_gave_the_times():
     cluster = affinec.Topology(
-        2, Link(9e9, 3e-5, 1e-5, shared_memory=True), Link(2e9, 9e-5, 3e-5, 0.7), Copier(7e9, 4e-8, 3e-9), 2e-4
+        2, Link(9e9, 3e-5, 1e-5, shared_memory=True), Link(2e9, 9e-5, 3e-5, 0.7), Copier(7e9, 4e-8, 3e-9), 2e-4, 5e-7
     )
     measured = {"nodes": 2, "processes_per_node": 2, "scale": 0.5}
     for name, probes in (("intra_node", LINK_PROBES | COPY_PROBES), ("inter_node", LINK_PROBES)):
@@ -27,7 +27,7 @@ def test_the_fit_finds_the_cluster_that_gave_the_times():
     found = fitted_topology(measured)
     for name in ("intra_node", "inter_node", "copy"):
         assert astuple(getattr(found, name)) == pytest.approx(astuple(getattr(cluster, name)), rel=0.1), name
-    assert found.per_run == pytest.approx(cluster.per_run, rel=0.1)
+    assert (found.per_run, found.per_buffer) == pytest.approx((2e-4, 5e-7), rel=0.1)
 
 
 @pytest.mark.parametrize("across", [False, True])
