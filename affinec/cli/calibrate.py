@@ -20,7 +20,7 @@ def command(
     output: Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The topology file to write.")],
     device: Annotated[DeviceKind, typer.Option(help="Where the buffers live.")] = DeviceKind.cpu,
     transport: Annotated[TransportKind, typer.Option(help="How processes exchange bytes.")] = TransportKind.auto,
-    repeat: Annotated[int, typer.Option(min=1, max=10_000, help="Times to measure each probe.")] = 9,
+    repeat: Annotated[int, typer.Option(min=1, max=10_000, help="Times to measure each probe.")] = 15,
     scale: Annotated[
         float | None,
         typer.Option(min=0.001, max=64, show_default="1, or 4 on a GPU", help="Multiply the probes' sizes by this."),
