@@ -6,7 +6,6 @@ lies wholly in the other, as with tied weights, an all-gather in place or an all
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ import torch
 
 from affinec.errors import TransferError
 from affinec.geometry.blocks import merge_axes, sort_axes
-from affinec.geometry.columns import Bools, ints
+from affinec.geometry.columns import Bools, Ints, ints
 from affinec.ir.layout import LOGICAL
 from affinec.ir.program import Program
 from affinec.runtime.buffers import STAGING, Memory, byte_range
@@ -29,7 +28,7 @@ class Aliases(NamedTuple):
     """By item."""
 
     filled: Bools  # a target that is the same memory as a source, or an earlier target, that stores it alike
-    in_place: Bools  # a target that is the same memory as a source that stores it otherwise
+    overwrites: Ints  # the source that is the same memory as this target but stores it otherwise, or -1
 
 
 def _outline(tensor: torch.Tensor) -> np.ndarray:
@@ -67,7 +66,7 @@ def _sharing(memory: Memory) -> Iterator[tuple[int, int]]:
 
 def find_aliases(program: Program, items: Items, memory: Memory) -> Aliases:
     """Raises `TransferError` for an overlap that could give a wrong result."""
-    aliases = Aliases(np.zeros(len(items.flow), dtype=bool), np.zeros(len(items.flow), dtype=bool))
+    aliases = Aliases(np.zeros(len(items.flow), dtype=bool), np.full(len(items.flow), -1))
     pairs = list(_sharing(memory))
     if not pairs:
         return aliases
@@ -100,17 +99,14 @@ def find_aliases(program: Program, items: Items, memory: Memory) -> Aliases:
             if items.storage[mine] == items.storage[theirs]:
                 aliases.filled[max(mine, theirs)] = True
             elif first < memory.first_target and key[0] not in read_again:
-                aliases.in_place[theirs] = True
+                aliases.overwrites[theirs] = mine
             else:
                 continue
             matched += size
-        same_view = (a.data_ptr(), a.shape, a.stride(), padding[first]) == (
-            b.data_ptr(),
-            b.shape,
-            b.stride(),
-            padding[second],
-        )
-        if matched not in (a.numel(), b.numel()) and not (same_view and matched + padding[first] == math.prod(a.shape)):
+        # A source's padding is never read, so anything may lie on it. A target's is zeroed.
+        place = [(each.data_ptr(), each.shape, each.stride()) for each in (a, b)]
+        harmless = first < memory.first_target or (place[0], padding[first]) == (place[1], padding[second])
+        if matched != b.numel() and matched + padding[first] * harmless != a.numel():
             side = "source" if first < memory.first_target else "target"
             raise TransferError(
                 f"{side} buffer `{program.plan.buffers[first].name}` and target buffer "

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import socket
 import struct
+import weakref
 from typing import Any
 
 _HEAD = struct.Struct("<BI")
@@ -17,11 +19,24 @@ def frame(kind: int, value: Any = None) -> bytes:
     return _HEAD.pack(kind, len(payload)) + payload
 
 
+_open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """A forked child, such as a data loader's, would keep a connection up after its parent died."""
+    for connection in list(_open):
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
+
+
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        _open.add(connection)
         self.socket = connection
         self.outbox = b""
         self.ended = False
@@ -59,7 +74,7 @@ class Channel:
         return frames
 
     def close(self) -> None:
-        # A forked child may hold the socket too, and only a shutdown tells the peer in spite of it.
+        # Closing with heartbeats unread would reset the connection, and lose what was last sent.
         with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_WR)
+            self.socket.recv(1 << 20)
         self.socket.close()

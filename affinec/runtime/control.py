@@ -8,13 +8,14 @@ echo of a fault elsewhere, never decides the blame on its own.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import select
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn, TypeVar
 
@@ -43,6 +44,7 @@ class Control:
         self._inbox: dict[int, deque[Any]] = {peer: deque() for peer in self._peers}
         self._silent = len(self._peers)  # how many inboxes are empty
         self._unsent: set[int] = set()
+        self._answering = False
         self._heard = dict.fromkeys(self._peers, 0.0)
         self._lost: list[int] = []
         self._suspicion: tuple[float, list[int], str] | None = None
@@ -101,6 +103,23 @@ class Control:
         if time.monotonic() >= self._next_beat:
             self._dispatch(0)
             self._judge(time.monotonic())
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Keeps the heartbeat going through long work that does not use this object."""
+        done = threading.Event()
+
+        def keep_beating() -> None:
+            while not done.wait(self._interval):
+                self._beat()
+
+        heart = threading.Thread(target=keep_beating, name="affinec-heartbeat", daemon=True)
+        heart.start()
+        try:
+            yield
+        finally:
+            done.set()
+            heart.join()
 
     def call(self, function: Callable[[], T], what: str, blame: Sequence[int] = ()) -> T:
         """Runs a call that may block on a peer in a thread of its own, and goes on watching the peers."""
@@ -164,17 +183,21 @@ class Control:
     def _doubt(self, processes: list[int], reason: str) -> None:
         self._suspicion = self._suspicion or (time.monotonic() + self._interval, processes, reason)
 
+    def _beat(self) -> None:
+        for peer in self.channels:
+            self._send(peer, frame(_BEAT, [self._operation, time.monotonic() - self._began]))
+
     def _judge(self, now: float) -> None:
-        if self._verdict:
+        if self._verdict and not self._answering:
             self._fail(*self._verdict)
-        if self._lost:
+        if self._lost and not self._answering:
             self._fail(self._lost, f"{name_processes(self._lost)} died or closed the transfer")
         if now < self._next_beat:
             return
         self._next_beat = now + self._interval
-        for peer in self.channels:
-            self._send(peer, frame(_BEAT, [self._operation, now - self._began]))
-        mute = [peer for peer in self._peers if now - max(self._heard[peer], self._began) > self._patience]
+        self._beat()
+        watched = sorted(self._unsent) if self._answering else self._peers
+        mute = [peer for peer in watched if now - max(self._heard[peer], self._began) > self._patience]
         if mute:
             self._fail(
                 mute, f"{name_processes(mute)} stalled or never came: nothing was heard for {self._patience:g} s"
@@ -212,12 +235,22 @@ class Control:
     def _ask(self, note: Any) -> Any:
         self._send(0, _PLAIN_VOTE if note is None else frame(_VOTE, note))
         self.wait(lambda: not self._silent and not self._unsent)
+        if self._verdict:
+            self._fail(*self._verdict)
         return self._take(0)
 
     def _answer(self, peers: Sequence[int], result: Any) -> None:
         data = _PLAIN_RESULT if result is None else frame(_RESULT, result)
         for peer in peers:
             self._send(peer, data)
+
+    def _finish_answering(self) -> None:
+        """Those who have their answer are free to leave while a long one is still on its way to others."""
+        self._answering = True
+        try:
+            self.wait(lambda: not self._unsent)
+        finally:
+            self._answering = False
 
     def reduce(self, note: Any, combine: Callable[[list[Any]], T]) -> T:
         """Process 0 combines the notes of all, in order, and all get the result. Both are JSON values."""
@@ -226,7 +259,7 @@ class Control:
         self.wait(lambda: not self._silent)
         result = combine([note, *map(self._take, self._peers)])
         self._answer(self._peers, result)
-        self.wait(lambda: not self._unsent)
+        self._finish_answering()
         return result
 
     def agree(self, note: Any = None) -> dict[int, Any]:
@@ -244,7 +277,7 @@ class Control:
             self.wait(lambda: not self._silent)
         notes = own + [(peer, vote) for peer in self._peers if (vote := self._take(peer)) is not None]
         self._answer([peer for peer in self._peers if peer not in late], notes or None)
-        self.wait(lambda: not self._unsent)
+        self._finish_answering()
         return dict(notes)
 
     def close(self) -> None:

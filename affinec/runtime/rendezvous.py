@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import secrets
 import socket
 import sys
@@ -20,7 +21,8 @@ from affinec.runtime.channel import Channel, frame
 from affinec.runtime.control import HELLO, Control
 
 _STRANGER_AFTER = 1.5
-"""Seconds that a process leaves another program's invitation to a thread of its own, before it answers it itself."""
+"""Seconds that the main thread leaves another program's invitation to other threads, before it answers it and so
+reports the mismatch. Any other thread is likely one of several, and waits half the timeout."""
 
 _preparing: set[tuple[str, str]] = set()
 _preparing_lock = threading.Lock()
@@ -58,10 +60,11 @@ def meet(control: Control, group: dist.ProcessGroup, tag: str, digest: str) -> M
     with _alone(scope, digest), contextlib.ExitStack() as cleanup:
         if not control.process:
             return _Invitation(control, store, digest, cleanup).gather()
-        stop = threading.Event()
+        main = threading.current_thread() is threading.main_thread()
+        grace, stop = min(_STRANGER_AFTER if main else math.inf, control.timeout / 2), threading.Event()
         cleanup.callback(stop.set)
         found = control.call(
-            lambda: _find(store, scope, digest, stop), "reach process 0 through the group's store", [0]
+            lambda: _find(store, scope, digest, grace, stop), "reach process 0 through the group's store", [0]
         )
         connection, invitation = found
         channel = Channel(connection)
@@ -70,7 +73,9 @@ def meet(control: Control, group: dist.ProcessGroup, tag: str, digest: str) -> M
         return Meeting(invitation["nonce"], "" if connection.family == socket.AF_UNIX else connection.getsockname()[0])
 
 
-def _find(store: dist.Store, scope: str, digest: str, stop: threading.Event) -> tuple[socket.socket, dict[str, Any]]:
+def _find(
+    store: dist.Store, scope: str, digest: str, grace: float, stop: threading.Event
+) -> tuple[socket.socket, dict[str, Any]]:
     """Waits for an invitation that can be answered. One left by a process that died cannot."""
     pause, stranger = 0.001, ("", 0.0)
     while not stop.is_set():
@@ -79,7 +84,7 @@ def _find(store: dist.Store, scope: str, digest: str, stop: threading.Event) -> 
         other = None if invitation else json.loads(store.compare_set("any", "?", "?").strip(b"?") or "null")
         if other and (scope, other["digest"]) not in _preparing:
             stranger = stranger if stranger[0] == other["nonce"] else (other["nonce"], time.monotonic())
-            invitation = other if time.monotonic() - stranger[1] > other["grace"] else None
+            invitation = other if time.monotonic() - stranger[1] > grace else None
         connection = invitation and _connect(store, invitation)
         if connection:
             return connection, invitation
@@ -113,7 +118,6 @@ class _Invitation:
             "nonce": secrets.token_hex(12),
             "token": secrets.token_hex(16),
             "digest": digest,
-            "grace": min(_STRANGER_AFTER, control.timeout / 4),
             "host": host.host_identity(),
             "port": 0,
         }

@@ -163,10 +163,15 @@ class TableBuilder:
         nbytes = (items.sizes * self.schedule.widths[items.storage])[held | repeated].sum()
         nbytes += ((addends.stop - addends.start) * self.schedule.widths[addends.wire(self.schedule.flows)]).sum()
 
-        filled, in_place = self.aliases
-        early, late, last = (np.flatnonzero(rows & ~filled) for rows in (held & ~in_place, held & in_place, repeated))
-        copies = [self._between(items.source_of(rows), rows) for rows in (early, late)]
-        return copies[0], copies[1], self._between(items.leader_of(last), last), int(nbytes)
+        filled, overwrites = self.aliases
+        kinds = held & (overwrites < 0), held & (overwrites >= 0), repeated
+        early, late, last = (np.flatnonzero(rows & ~filled) for rows in kinds)
+        return (
+            self._between(items.source_of(early), early),
+            self._between(overwrites[late], late),
+            self._between(items.leader_of(last), last),
+            int(nbytes),
+        )
 
     def zeros(self) -> Copies:
         """Clears the padding of the targets."""

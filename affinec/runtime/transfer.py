@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import os
 import threading
@@ -35,6 +36,7 @@ from affinec.schedule.turns import turns_of
 Buffers = Mapping[str, torch.Tensor]
 
 _handle_ids = itertools.count(1)
+_DEFAULT_TIMEOUT = 300.0
 _GPU_GRACE = 5.0
 
 
@@ -73,7 +75,9 @@ class Transfer:
         transport: str,
         timeout: float,
         tag: str,
+        fault: str | None = None,
     ) -> None:
+        """`fault` is what is wrong with this process's other arguments, to be raised on all."""
         self.program = program
         self.telemetry: Telemetry | None = None
         self.timeline: list[Span] | None = None
@@ -87,16 +91,27 @@ class Transfer:
         self._resources.callback(self._control.close)
         self._release = weakref.finalize(self, _release, self._resources, os.getpid())
         try:
-            self._set_up(source, target, group if size > 1 else None, transport, tag)
+            self._set_up(source, target, group if size > 1 else None, transport, tag, fault)
         except BaseException as error:
             self._give_up(error)
+            if isinstance(error, OSError):
+                help = "raise `ulimit -n`" if error.errno == errno.EMFILE else ""
+                raise TransferError(
+                    f"process {self.process} failed: {error}", help=help, processes=[self.process]
+                ) from None
             raise
 
     def _set_up(
-        self, source: Buffers | None, target: Buffers | None, group: dist.ProcessGroup | None, transport: str, tag: str
+        self,
+        source: Buffers | None,
+        target: Buffers | None,
+        group: dist.ProcessGroup | None,
+        transport: str,
+        tag: str,
+        fault: str | None,
     ) -> None:
         program, control = self.program, self._control
-        note: dict[str, Any] = {"digest": "none", "transport": transport, "fault": None}
+        note: dict[str, Any] = {"digest": "none", "transport": transport, "fault": fault}
         try:
             check_program(program)
             note["digest"] = program.digest
@@ -122,6 +137,7 @@ class Transfer:
         self._wiring.open(program, holdings.device_names, transport, summary, meeting, group)
         self._bind(holdings)
         control.agree()
+        self._wiring.clear_store()
 
     def _hold(self, source: Buffers | None, target: Buffers | None) -> Holdings:
         sides = (Side(self.program, self.process, *side) for side in (("source", source), ("target", target)))
@@ -155,8 +171,11 @@ class Transfer:
 
     def start(self, verify: bool = False) -> Handle:
         """Like `run`, on a thread of the transfer's. Leave the buffers alone until the handle is done."""
-        self._check_usable()
-        return Handle(self._worker.submit(self._run, verify, self._streams(aside=True)))
+        streams = self._streams(aside=True)
+        try:
+            return Handle(self._worker.submit(self._run, verify, streams))
+        except RuntimeError:
+            raise TransferError("the transfer is closed") from None
 
     def _streams(self, aside: bool) -> list[tuple[Any, Any]]:
         """NCCL makes a stream wait for peers, so two transfers on one stream could deadlock. Each takes its own."""
@@ -212,9 +231,9 @@ class Transfer:
         on_gpu = clock.name != HOST and not self._holdings.two_devices and (self.telemetry or self.timeline is not None)
         spans = [Span("agree", -1, began, now())]
         if verify:
-            self._verifier = self._verifier or Verifier(
-                self.program, self._holdings, self._wiring.devices, self._control
-            )
+            if self._verifier is None:
+                with self._control.busy():
+                    self._verifier = Verifier(self.program, self._holdings, self._wiring.devices, self._control)
             self._verifier.check_sources()
             spans.append(Span("verify", -1, spans[0].end, now()))
 
@@ -281,7 +300,7 @@ def prepare(
     target: Buffers | None = None,
     group: dist.ProcessGroup | None = None,
     transport: str = "auto",
-    timeout: float = 300,
+    timeout: float = _DEFAULT_TIMEOUT,
     *,
     tag: str = "",
     on_window: Callable[[Window], object] | None = None,
@@ -292,10 +311,16 @@ def prepare(
     `tag` tells apart calls for one program that processes might make in different orders. `on_window` is handed the
     telemetry of every `window` runs.
     """
-    window = whole_number(window, "window", 1)
-    transfer = Transfer(program, source, target, group, transport, checked_timeout(timeout), str(tag))
+    seconds, fault = _DEFAULT_TIMEOUT, None
+    try:
+        seconds = checked_timeout(timeout)
+        window = whole_number(window, "window", 1)
+    except AffinecError as error:
+        fault = str(error)
+    transfer = Transfer(program, source, target, group, transport, seconds, str(tag), fault)
     if on_window is not None:
         transfer.telemetry = Telemetry(on_window, window, size_classes(transfer._message_sizes.tolist()))
+        weakref.finalize(transfer, transfer.telemetry.close, seconds)
     return transfer
 
 
@@ -305,7 +330,7 @@ def execute_transfers(
     target: Buffers | None = None,
     group: dist.ProcessGroup | None = None,
     transport: str = "auto",
-    timeout: float = 300,
+    timeout: float = _DEFAULT_TIMEOUT,
     *,
     tag: str = "",
     verify: bool = False,

@@ -100,6 +100,7 @@ class Wiring:
         self.devices: tuple[Device, Device]
         self.arena = torch.empty(0, dtype=torch.uint8, device=HOST)
         self._group: GroupTransport | None = None
+        self._used_store: Any = None
         self._shm: ShmTransport | None = None
         self._shared: SharedArena | None = None
         self._via_shm = np.zeros(len(self.turns.peer), dtype=bool)
@@ -141,15 +142,24 @@ class Wiring:
             shared[:] = False
 
         members = np.union1d(links.sender[~shared], links.receiver[~shared]).tolist()
+        store = dist.PrefixStore(f"affinec/{meeting.nonce}", group.get_group_store())
+        self._used_store = store if members else None
         if control.process not in members:
             control.spin = _SPIN if cores[control.process] and self._shm else 0.0
             return
-        store = dist.PrefixStore(f"affinec/{meeting.nonce}", group.get_group_store())
         if transport in ("auto", "nccl") and own_gpus:
             self._group = self.nccl = NcclTransport(control, store, members, self.devices[0])
         else:
             self._group = GlooTransport(control, store, members, meeting.address or summary["address"] or "127.0.0.1")
         self._add(self._group)
+
+    def clear_store(self) -> None:
+        """Once all are connected, process 0 removes what the communicator left in the group's store, if it can."""
+        store, self._used_store = self._used_store, None
+        if store is not None and not self._control.process:
+            with contextlib.suppress(RuntimeError, AttributeError):
+                for key in store.list_keys():
+                    store.delete_key(key)
 
     def _add(self, transport: Transport) -> None:
         self.transports.append(transport)
@@ -203,7 +213,8 @@ class Wiring:
         address = offset + arena.data_ptr()
         if self._shm:
             address = np.where(via_shm & (turns.direction == SEND), self._shm.addresses, address)
-        binding = Binding(holdings, turns, self.devices, ~direct, address, arena.data_ptr())
+        with self._control.busy():
+            binding = Binding(holdings, turns, self.devices, ~direct, address, arena.data_ptr())
 
         if self._group:
             parcels: list[list[list[Parcel]]] = [[[] for _ in turns.rounds] for _ in (SEND, RECEIVE)]

@@ -53,14 +53,18 @@ def best_waves(legs: Legs, widths: Ints, topology: Topology, size: int) -> tuple
     far = legs.sender // topology.processes_per_node != legs.receiver // topology.processes_per_node
     nbytes = (legs.stop - legs.start) * widths * remote
     hops = int(legs.phase.max())
-    row = (legs.phase * 2 + far) * size
-    loads = [np.bincount(row + end, nbytes, (hops + 1) * 2 * size) for end in (legs.sender, legs.receiver)]
     links = (topology.intra_node, topology.inter_node)
-    seconds = np.reshape(loads, (2, hops + 1, 2, size)) / np.array([link.bandwidth for link in links])[:, None]
+    seconds = nbytes / np.array([link.bandwidth for link in links])[far.astype(np.int64)]
+    by_hop, steady = np.zeros(hops + 1), 0.0
+    for end in (legs.sender, legs.receiver):
+        port = far * size + end
+        group, examples = distinct(port, legs.phase)
+        np.maximum.at(by_hop, legs.phase[examples], np.bincount(group, seconds))
+        steady = max(steady, float(np.bincount(port, seconds).max()))
     latencies = [links[int(crosses)].latency for crosses in max_by(legs.phase, far.astype(np.int64), hops + 1)]
-    hop_by_hop = float(seconds.max(axis=(0, 2, 3)).sum()) + sum(latencies)
+    hop_by_hop = float(by_hop.sum()) + sum(latencies)
 
-    steady, fill, overhead = float(seconds.sum(axis=1).max()), hops * lag_of(2), max(*latencies, 1e-9) / 2
+    fill, overhead = hops * lag_of(2), max(*latencies, 1e-9) / 2
     busiest = max(int(np.bincount(end).max()) for end in (legs.sender, legs.receiver))
     waves = min(int(math.sqrt(steady * fill / overhead)), int(nbytes.max()) // _LEAST_SLICE, _MOST_SLICES // busiest)
     if waves < 2:

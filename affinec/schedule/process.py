@@ -252,7 +252,8 @@ class ProcessSchedule:
 
 def bank_bytes(schedule: Schedule) -> int:
     """The most that one round stages on a process whose peers take turns."""
-    return int(fitted(schedule.budget.total_bytes // schedule.depth))
+    total = schedule.budget.total_bytes
+    return total if schedule.depth == 1 else int(fitted(total // schedule.depth))
 
 
 def staging_for(schedule: Schedule, arena_bytes: int) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from affinec.errors import FormatError
 from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, changes, expand, max_by, offsets_within, order_by
 from affinec.ir.schedule import ADDEND, FORWARD
 from affinec.schedule.items import oddness
@@ -100,4 +101,6 @@ def lay_out_arena(mine: ProcessSchedule, turns: Turns, staged: Bools, reserved: 
 
     order, offset = order_by(turns.turn, oddness(room)), np.zeros_like(room)
     offset[order] = offsets_within(room[order], changes(turns.turn[order]))
+    if (offset + room).max() > bank_bytes(schedule):
+        raise FormatError(f"a round of process {mine.process} does not fit the program's own staging budget")
     return offset + turns.turn % schedule.depth * bank_bytes(schedule), staging_for(schedule, total)

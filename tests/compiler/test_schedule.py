@@ -91,6 +91,14 @@ def test_many_uneven_peers_share_a_total_budget(total):
     check_schedules(affinec.schedule_transfers(plan, budget=budget), budget)
 
 
+def test_sums_that_take_turns_fit_an_odd_budget():
+    plan = reshard("tensor w : f64[4000]", "partial(t, r)", "t", "r = 20;r = 20", at=0)
+    mine = affinec.schedule_transfers(plan, budget=StagingBudget(1024, 1070), process=3)[3]
+    turns = turns_of(mine)
+    offset, size = lay_out_arena(mine, turns, turns.nbytes > 0, reserved=False)
+    assert 1056 < (offset + turns.nbytes).max() <= size <= 1070
+
+
 def test_a_side_is_direct_just_when_it_is_one_run():
     rows = affinec.schedule_transfers(reshard("tensor w : f32[8, 6]", "t", "split(t, 1, r)", "r = 1;r = 2"))
     assert list(rows[0].sends[1]) == [(96, 24, 1, False)] and list(rows[1].receives[0]) == [(96, 24, 1, True)]

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 import affinec
 from affinec import StagingBudget, TransferError
+from affinec.runtime.binding import Binding
+from affinec.runtime.channel import Channel
 from tests.launch import launch
 from tests.support import buffers_at, compiled, halves
 
@@ -43,8 +45,14 @@ def run_until_killed(transport, victim, folder):
     transfer, source, _, samples = prepared(transport, timeout=200)
     transfer.run()
     if me == victim:
+        if not os.fork():  # like a data loader's worker, it outlives its parent
+            until = time.monotonic() + 20
+            while len(os.listdir(folder)) < 2 and time.monotonic() < until:
+                time.sleep(0.05)
+            os._exit(0)
         strike_in_mid_run(transfer, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    error, _ = failure_of(transfer.run)
+    error, seconds = failure_of(transfer.run)
+    assert seconds < 15
     assert torch.equal(source["w"].view(torch.int32), samples.sources(me)["w"].view(torch.int32))
     assert failure_of(transfer.run)[0].processes == error.processes
     transfer.close()
@@ -128,6 +136,22 @@ def run_with_absentees():
 
 def test_processes_that_never_come_or_raise_are_named():
     assert all(launch(run_with_absentees, 3))
+
+
+def run_with_a_slow_process():
+    """Neither long work in `prepare` nor a long answer that one process is slow to read is taken for a failure."""
+    prepared("shm", timeout=200)[0].close()
+    if dist.get_rank() == 2:
+        build, receive = Binding.__init__, Channel.receive
+        Binding.__init__ = lambda *arguments: (time.sleep(2.5), build(*arguments))[1]
+        Channel.receive = lambda channel: (time.sleep(0.01), receive(channel))[1]
+    with prepared("shm", timeout=2)[0] as transfer:
+        transfer._control.begin()
+        return len(transfer._control.reduce(None, lambda _: "x" * 2_000_000))
+
+
+def test_a_slow_process_is_not_blamed_nor_are_those_that_finish_before_it():
+    assert launch(run_with_a_slow_process, 3) == [2_000_000] * 3
 
 
 def run_slowly():

@@ -119,6 +119,29 @@ def test_an_all_gather_and_a_rescale_in_place():
     assert all(torch.equal(target["w"], 2 * whole) for target in targets.values())
 
 
+def test_an_element_that_is_held_twice_is_rescaled_in_place_once():
+    program = program_of(
+        "tensor w : f32[2]", "x = concat([w, w], 0)\ny = w", "x = scale(concat([w, w], 0), 2)\ny = scale(w, 2)"
+    )
+    buffers = {"x": torch.ones(4), "y": torch.ones(2)}
+    affinec.execute_transfers(program, buffers, buffers)
+    assert buffers["x"].tolist() + buffers["y"].tolist() == [2] * 6
+
+
+def test_an_all_gather_in_place_with_padding():
+    program = program_of("tensor w : f32[5]", "w = split(pad(w, 0, 8), 0, r)", "w = pad(w, 0, 8)", ("r = 4", "r = 4"))
+    targets = {rank: {"w": torch.arange(1.0, 9.0) * (torch.arange(8) // 2 == rank)} for rank in range(4)}
+    LocalTransfer(program, {rank: {"w": targets[rank]["w"].chunk(4)[rank]} for rank in range(4)}, targets).run()
+    assert all(target["w"].tolist() == [1, 2, 3, 4, 5, 0, 0, 0] for target in targets.values())
+
+
+def test_a_targets_padding_may_not_lie_on_a_source():
+    program = program_of("tensor w : f32[4]", "w = w", "w = pad(w[:3], 0, 4)\nlast = w[3]")
+    shared = torch.ones(4)
+    with pytest.raises(TransferError, match="share memory"):
+        affinec.prepare(program, {"w": shared}, {"w": shared, "last": torch.ones(())})
+
+
 @pytest.mark.parametrize("view", ["pad(e, 0, 4)", "scale(pad(e, 0, 4), 2)"])
 def test_tied_targets_may_be_one_tensor(view):
     program = program_of(

@@ -166,6 +166,7 @@ def run_refusals():
     assert refused("process 2: it runs another program", other if me == 2 else program, source, target) == (2,)
     assert refused("another transport", program, source, target, transport="auto" if me else "gloo") == (0,)
     refused("must be one of", program, source, target, transport="mpi")
+    assert refused("window must be", program, source, target, window=me) == (0,)
     refused("needs NCCL", program, source, target, transport="nccl")
     refused("expected a Program", program if me else None, source, target)
     refused("needs 4 processes, but the group has 3", affinec.compile(affinec.parse(halves(ranks=4))))
@@ -262,7 +263,10 @@ def run_for_long(transport):
         return me.num_fds(), threading.active_count(), me.memory_info().rss
 
     affinec.execute_transfers(program, source, target, transport=transport)
-    closed = usage()
+    dist.barrier()
+    store = dist.group.WORLD.get_group_store()
+    closed, keys = usage(), set(store.list_keys())
+    dist.barrier()
     with affinec.prepare(program, source, target, transport=transport, on_window=lambda _: None) as transfer:
         transfer.run()
         with pytest.MonkeyPatch.context() as patch:
@@ -277,7 +281,7 @@ def run_for_long(transport):
     assert len(set(descriptors)) == len(set(threads)) == 1 and not faults()
     # A leak grows with every hundred runs. The allocator's own steps come now and then.
     assert statistics.median(b - a for a, b in itertools.pairwise(resident)) <= 4096, resident
-    assert usage()[:2] == closed[:2]
+    assert usage()[:2] == closed[:2] and set(store.list_keys()) == keys
     return True
 
 
