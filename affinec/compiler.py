@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
-from affinec.errors import AffinecError
+from affinec.errors import expect
 from affinec.ir.budget import PlanBudget, StagingBudget, TransferEndpoints, whole_number
 from affinec.ir.layout import MAX_PROCESSES, Spec
 from affinec.ir.plan import Plan
@@ -16,15 +15,10 @@ from affinec.schedule.process import Overview, ProcessSchedule
 from affinec.schedule.scheduler import build_schedule, endpoints_of
 
 
-def _expect(name: str, value: Any, kind: type) -> None:
-    if value is not None and not isinstance(value, kind):
-        raise AffinecError(f"{name} must be a {kind.__name__}, not {type(value).__name__}")
-
-
 def _check_options(endpoints: object, budget: object, topology: object) -> None:
-    _expect("endpoints", endpoints, TransferEndpoints)
-    _expect("budget", budget, StagingBudget)
-    _expect("topology", topology, Topology)
+    expect("endpoints", endpoints, TransferEndpoints | None, "a TransferEndpoints")
+    expect("budget", budget, StagingBudget | None, "a StagingBudget")
+    expect("topology", topology, Topology | None, "a Topology")
 
 
 def compile(
@@ -36,8 +30,7 @@ def compile(
     limits: PlanBudget | None = None,
 ) -> Program:
     """Compiles a spec, or a plan, to the schedules of all processes."""
-    if not isinstance(spec, Spec | Plan):
-        raise AffinecError(f"compile takes a spec or a plan, not {type(spec).__name__}", help="see affinec.load")
+    expect("what is compiled", spec, Spec | Plan, "a spec from affinec.load, or a plan")
     _check_options(endpoints, budget, topology)
     plan = spec if isinstance(spec, Plan) else plan_transfers(spec.source, spec.target, limits)
     endpoints, topology = endpoints or endpoints_of(plan), topology or Topology()
@@ -57,12 +50,13 @@ def schedule_transfers(
     """The schedule of one process, or of all that the endpoints name. It needs no buffers and no communication."""
     plans = list(plans) if isinstance(plans, Iterable) else [plans]
     for plan in plans:
-        _expect("each plan", plan, Plan)
+        expect("each plan", plan, Plan, "what plan_transfers returns")
     _check_options(endpoints, budget, topology)
     if element_size is not None:
         element_size = whole_number(element_size, "element_size", 1, 256)
     placed = [(plan, endpoints or endpoints_of(plan)) for plan in plans]
     schedule = build_schedule(placed, budget or StagingBudget(), topology or Topology(), element_size)
     overview = Overview(schedule)
-    wanted = schedule.processes if process is None else [whole_number(process, "process", high=MAX_PROCESSES - 1)]
+    named = sorted({*endpoints.source.values(), *endpoints.target.values()}) if endpoints else schedule.processes
+    wanted = named if process is None else [whole_number(process, "process", high=MAX_PROCESSES - 1)]
     return {each: ProcessSchedule(overview, each) for each in wanted}

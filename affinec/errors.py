@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _EXCERPT_WIDTH = 160
 
@@ -71,6 +71,12 @@ class AffinecError(Exception):
         if self.help:
             lines.append(f"help: {self.help}")
         return "\n".join(map(printable, lines))
+
+
+def expect(what: str, value: object, kind: Any, wanted: str) -> None:
+    """Refuses an argument of the wrong type."""
+    if not isinstance(value, kind):
+        raise AffinecError(f"{what} must be {wanted}, not {type(value).__name__}")
 
 
 class SpecError(AffinecError):

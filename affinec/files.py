@@ -6,11 +6,12 @@ import os
 import secrets
 from pathlib import Path
 
-from affinec.errors import AffinecError
+from affinec.errors import AffinecError, expect
 
 
 def write_whole(path: str | os.PathLike[str], data: bytes | str) -> None:
     """Replaces the file at `path`, or the one that it links to. A device or a pipe is written as it is."""
+    expect("a path", path, str | os.PathLike, "a string or a Path")
     content = data.encode() if isinstance(data, str) else data
     try:
         if Path(path).exists() and not Path(path).is_file():

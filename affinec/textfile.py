@@ -6,7 +6,7 @@ import codecs
 import os
 from pathlib import Path
 
-from affinec.errors import AffinecError, Label, Span
+from affinec.errors import AffinecError, Label, Span, expect
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -34,6 +34,7 @@ def _encodings(data: bytes) -> list[str]:
 
 def read_text(path: str | os.PathLike[str], error: type[AffinecError]) -> str:
     """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252. A fault is raised as `error`."""
+    expect("a path", path, str | os.PathLike, "a string or a Path")
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
@@ -41,6 +42,8 @@ def read_text(path: str | os.PathLike[str], error: type[AffinecError]) -> str:
         raise error(f"cannot read {path}: {getattr(fault, 'strerror', None) or fault}") from None
     if len(data) > MAX_TEXT_BYTES:
         raise error(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a text file")
+    if data.startswith(b"\x89APROG"):
+        raise error(f"{path} is a compiled program, and this needs text")
     for encoding in _encodings(data):
         try:
             return normalize(data.decode(encoding))

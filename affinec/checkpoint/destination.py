@@ -16,7 +16,7 @@ from pathlib import Path
 
 from affinec.checkpoint import system
 from affinec.checkpoint.inputs import some
-from affinec.checkpoint.names import CHAT_TEMPLATES, DCP_METADATA, MANIFEST
+from affinec.checkpoint.names import CHAT_TEMPLATES
 from affinec.checkpoint.writer import writing
 from affinec.errors import TransferError
 
@@ -61,20 +61,22 @@ class Destination:
     def _check_replaceable(self) -> None:
         if not os.path.lexists(self._real):
             return
-        if not self._force:
-            raise TransferError(f"{self.path} exists", help="pass --force to replace it")
         elsewhere = "remove it yourself, or write the output somewhere else"
         if not self._real.is_dir():
-            raise TransferError(f"{self.path} is not a folder, so --force does not replace it", help=elsewhere)
+            raise TransferError(
+                f"{self.path} exists and is not a folder; even --force does not replace it", help=elsewhere
+            )
         if os.path.ismount(self._real):
             raise TransferError(f"{self.path} is a mount point and cannot be replaced", help="name a folder inside it")
         names = sorted(os.listdir(self._real))
-        if names and not any(name in (MANIFEST, DCP_METADATA) or name.endswith(".safetensors") for name in names):
-            raise TransferError(f"{self.path} is not a checkpoint, so --force does not replace it", help=elsewhere)
         folders = [name for name in names if name not in (CHAT_TEMPLATES, ".cache") and (self._real / name).is_dir()]
         if folders:
-            message = f"{self.path} has folders of its own, so --force does not replace it: {some(folders)}"
+            message = (
+                f"{self.path} exists and has folders of its own; even --force does not replace it: {some(folders)}"
+            )
             raise TransferError(message, help=elsewhere)
+        if names and not self._force:
+            raise TransferError(f"{self.path} exists", help="pass --force to replace it")
 
     @contextmanager
     def building(self, size: int) -> Iterator[None]:

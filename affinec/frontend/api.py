@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from affinec.errors import InvalidMapError, SpecError, labelled
+from affinec.errors import InvalidMapError, SpecError, expect, labelled
 from affinec.frontend.layouts import Layouts
 from affinec.frontend.parser import parse_source
 from affinec.frontend.syntax import Source
@@ -45,6 +45,8 @@ def load(path: str | os.PathLike[str], params: Params = None) -> Spec:
 
 def parse(text: str, params: Params = None, file: str = "<spec>") -> Spec:
     """Reads a spec from text. Errors name `file`, and imports are relative to its folder."""
+    expect("the text of a spec", text, str, "a string")
+    expect("params", params, Mapping | None, "a dict")
     source = Source(file, normalize(text))
     evaluator = _evaluate(source, params)
     first, second = evaluator.ends(source)

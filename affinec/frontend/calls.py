@@ -22,6 +22,7 @@ _USAGE = {
     "min": (range(1, 1 << 30), "min(list) or min(a, b, ...)"),
     "max": (range(1, 1 << 30), "max(list) or max(a, b, ...)"),
     "ceildiv": ((2,), "ceildiv(a, b)"),
+    "outer": ((2,), "outer(param, default)"),
     "tensors": ((1,), 'tensors("pattern")'),
     "transpose": ((2,), "transpose(v, [perm])"),
     "reshape": ((2,), "reshape(v, [dims])"),
@@ -43,6 +44,7 @@ _USAGE = {
 class Calls(Expressions):
     def __init__(self) -> None:
         super().__init__()
+        self.importers: list[dict[str, Any]] = []  # the params of the files that are importing this one
         self._builtins = {name: (counts, getattr(self, f"_call_{name}")) for name, (counts, _) in _USAGE.items()}
 
     def _on_call(self, node: Node) -> Any:
@@ -91,6 +93,12 @@ class Calls(Expressions):
 
     def _call_ceildiv(self, left: Node, right: Node) -> Any:
         return self.apply("ceildiv", self.integer(left), self.integer(right))
+
+    def _call_outer(self, name: Node, default: Node) -> Any:
+        if name.kind != "NAME":
+            raise SpecError("`outer` takes the name of a param", name.at())
+        value = self.importers[-1].get(name.value) if self.importers else None
+        return self.evaluate(default) if value is None else value
 
     def _call_tensors(self, pattern: Node) -> tuple[View, ...]:
         if pattern.kind != "STRING":

@@ -178,7 +178,10 @@ class Expressions:
         if value is None:
             value = self.params.get(name)
             if value is None and (value := self.catalog.views.get(name) or TYPES.get(name)) is None:
-                raise self._unknown("name", name, chain(self.scope, self.params, self.catalog.views, TYPES), node)
+                if name in ("False", "True"):
+                    return int(name == "True")
+                types = TYPES if len(name) > 1 else ()
+                raise self._unknown("name", name, chain(self.scope, self.params, self.catalog.views, types), node)
         if type(value) is Choice:
             value = value.values[self.uniform(value.which)]
         return value.coordinate if type(value) is MeshAxis else value

@@ -21,6 +21,7 @@ from affinec.frontend.symbolic import Chunk, Symbolic, formula_of, value_of
 from affinec.frontend.syntax import Source
 from affinec.frontend.values import shape_text
 from affinec.geometry.columns import Ints, distinct
+from affinec.plan.planner import plan_transfers
 from affinec.textfile import normalize
 
 _TRIAL_STEPS = 6_000_000  # for all the evaluations at other values of the params, for each purpose
@@ -167,13 +168,15 @@ class _Trials:
     """Evaluates the spec at other values of its params, within a budget of steps."""
 
     def __init__(self, source: Source) -> None:
-        self._tree = parse_source(source)
+        self._source, self._tree = source, parse_source(source)
         self.steps_left = _TRIAL_STEPS
 
-    def evaluates(self, params: Mapping[str, object]) -> bool:
+    def compiles(self, params: Mapping[str, object]) -> bool:
         evaluator = Layouts(params)
         try:
             evaluator.run_file(self._tree)
+            source, target = evaluator.ends(self._source)
+            plan_transfers(evaluator.finish(source, drops=False), evaluator.finish(target, drops=True))
         except AffinecError:
             return False
         finally:
@@ -203,7 +206,7 @@ def _fitted(analysis: Analysis, symbols: Sequence[Any], trials: _Trials) -> dict
         values = [value, value + step, value + 2 * step]
         given = {name: value_of(known) for name, known in analysis.evaluator.params.items()}
         others = [given | {symbol.name: other} for other in values[1:]]
-        if len(done) == len(lines) or not all(trials.steps_left > 0 and trials.evaluates(other) for other in others):
+        if len(done) == len(lines) or not all(trials.steps_left > 0 and trials.compiles(other) for other in others):
             continue
         try:
             second, third = (_fitted(Analysis(analysis.source, other), rest, trials) for other in others)
@@ -221,7 +224,7 @@ def _fitted(analysis: Analysis, symbols: Sequence[Any], trials: _Trials) -> dict
 
 
 def _allowed(analysis: Analysis, symbol: Any, trials: _Trials) -> str:
-    """The values of one param at which both layouts evaluate. The conditions spare most of the trials."""
+    """The values of one param at which the spec passes its check. The conditions spare most of the trials."""
     evaluator = analysis.evaluator
     others = {other: sympy.Integer(value) for other, value in evaluator.values.items() if other != symbol}
 
@@ -241,7 +244,7 @@ def _allowed(analysis: Analysis, symbol: Any, trials: _Trials) -> str:
             ruled_out = not followed and not all_hold(conditions, last) and all_hold(assumptions, last)
         except (ZeroDivisionError, TypeError, ValueError):  # how sympy meets a division by zero
             ruled_out = False
-        if not ruled_out and trials.evaluates({**analysis.params, symbol.name: last}):
+        if not ruled_out and trials.compiles({**analysis.params, symbol.name: last}):
             found.append(last)
     listed = f"1 to {last}" if len(found) == last else ", ".join(map(str, found)) or "none of those tried"
     return f"  {symbol} may be {listed} (tried 1 to {last})"

@@ -330,8 +330,10 @@ class Statements(Calls):
         given = self._bindings(rest[0], "param") if rest else {}
         unit = Unit({param: self._param_value(value) for param, (_, value) in given.items()})
         outer = self.unit, self.params, self.scope
+        self.importers.append(self.params)
         self.unit, self.params, self.scope = unit, {}, {}
         self._read(file)
+        self.importers.pop()
         self._check_overrides({param: place for param, (place, _) in given.items()})
         header = self.only_layout(file.text)
         self.unit, self.params, self.scope = outer

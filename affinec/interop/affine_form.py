@@ -138,7 +138,7 @@ def _plain_piece(piece: Any, what: str) -> dict[str, Any]:
             help = suggest(key, (*_PIECE_KEYS, "scale")) if isinstance(key, str) else ""
             raise InvalidMapError(f"{what} has the unknown key {_shown(key)}", help=help)
     plain: dict[str, Any] = {"shape": _integers(shape, f"the shape of {what}")}
-    if len(shape) > _MAX_AXES:
+    if len(plain["shape"]) > _MAX_AXES:
         raise LimitError(f"{what} has {len(shape)} axes, past the limit of {_MAX_AXES}")
     for key, side in (("source", source), ("dest", dest)):
         if not isinstance(side, list | tuple) or len(side) != 2 or not _is_integer(side[0]):
@@ -249,7 +249,7 @@ def _shards(entries: Any) -> dict[int, tuple[Shape, Sequence[Any]]]:
 
 def parse_map(entry: Any) -> StoredMap:
     shape, entries = _fields(entry, ("logical_shape", "ranks"), "it")
-    for key in ("version", "format_version"):
+    for key in ("version", "format", "format_version"):
         if key in entry and not (_is_integer(entry[key]) and entry[key] == FORMAT):
             raise InvalidMapError(f"its {key} is {_shown(entry[key])}, and only format {FORMAT} can be read")
     shape, shards = _shape(shape, "logical_shape"), _shards(entries)

@@ -14,7 +14,17 @@ import numpy as np
 from affinec.check.witness import describe_ranks
 from affinec.errors import AffinecError, InvalidMapError, LimitError, labelled
 from affinec.geometry.blocks import Blocks, dense_strides, merge_axes, sort_axes
-from affinec.geometry.columns import Bools, Ints, changes, distinct, gather_runs, ints, order_by
+from affinec.geometry.columns import (
+    Bools,
+    Ints,
+    bounds_of,
+    changes,
+    distinct,
+    distinct_runs,
+    gather_runs,
+    ints,
+    order_by,
+)
 from affinec.geometry.meter import Meter
 from affinec.geometry.radix import to_boxes
 from affinec.interop.affine_form import StoredMap, parse_map
@@ -94,7 +104,7 @@ def _geometry(stored: StoredMap, known: dict[Hashable, _Geometry], spreads: dict
         real[batch] = _check_bounds(stored, rows[batch], blocks[batch], sizes[variant[batch]])
     if not real.all():
         variant, rows, blocks = variant[real], rows[real], blocks[real]
-    _check_locations(stored, rows, Holding(blocks, variant, math.prod(stored.shape), Meter()), spread)
+    _check_locations(stored, rows, Pieces(variant, blocks), spread)
     parts = [(ONE, Pieces(variant, blocks))]
     scale = stored.scale_numbers[rows]
     if scale.any():
@@ -142,21 +152,39 @@ def _ranks_of(company: frozenset[int], ranks_by_variant: Sequence[Sequence[int]]
     return sorted(rank for variant in company for rank in ranks_by_variant[variant])
 
 
-def _check_locations(stored: StoredMap, rows: Ints, holding: Holding, spread: Spread) -> None:
-    """A piece's locations must be just the ranks that hold all of it."""
+def _check_locations(stored: StoredMap, rows: Ints, pieces: Pieces, spread: Spread) -> None:
+    """A piece's locations may name only ranks that hold all of it, and must name those that have that very piece."""
+    holding = Holding(pieces.blocks, pieces.variant, math.prod(stored.shape), Meter())
     claims = stored.location_numbers[rows]
-    unlike = np.flatnonzero(changes(holding.company, claims))
-    for piece in np.sort(unlike[distinct(holding.company[unlike], claims[unlike])[1]]).tolist():
-        claimed = stored.locations[claims[piece]]
-        holders = set(_ranks_of(holding.companies[holding.company[piece]], spread.ranks_by_variant))
-        if claimed != holders:
-            lacks = claimed - holders
-            problem = "name {}, where not all of it is held" if lacks else "leave out {}, where all of it is held"
-            ranks = describe_ranks(sorted(lacks or holders - claimed))
+
+    def cases(companies: Ints) -> list[int]:
+        unlike = np.flatnonzero(changes(companies, claims))
+        return np.sort(unlike[distinct(companies[unlike], claims[unlike])[1]]).tolist()
+
+    def holders_of(piece: int) -> list[int]:
+        return _ranks_of(holding.companies[holding.company[piece]], spread.ranks_by_variant)
+
+    def refuse(piece: int, problem: str, ranks: set[int] | frozenset[int]) -> None:
+        if ranks:
             raise InvalidMapError(
-                f"the locations of {stored.describe(rows[piece])} {problem.format(ranks)}",
-                help=f"the piece is held by {describe_ranks(sorted(holders))}",
+                f"the locations of {stored.describe(rows[piece])} {problem.format(describe_ranks(sorted(ranks)))}",
+                help=f"the piece is held by {describe_ranks(holders_of(piece))}",
             )
+
+    complete = True
+    for piece in cases(holding.company):
+        claimed, holders = stored.locations[claims[piece]], set(holders_of(piece))
+        refuse(piece, "name {}, where not all of it is held", claimed - holders)
+        complete &= claimed == holders
+    if complete:
+        return
+    logical = merge_axes(sort_axes(pieces.blocks.only(LOGICAL), 0))
+    same, _ = distinct(logical.offset[:, 0], *logical.shape.T, *logical.strides[:, 0].T)
+    bounds, twins = bounds_of(np.bincount(same)), pieces.variant[order_by(same)]
+    for piece in cases(distinct_runs(bounds, twins)[0][same]):
+        alike = frozenset(twins[bounds[same[piece]] : bounds[same[piece] + 1]].tolist())
+        missing = set(_ranks_of(alike, spread.ranks_by_variant)) - stored.locations[claims[piece]]
+        refuse(piece, "leave out {}, which has the same piece", missing)
 
 
 def write_maps(layout: Layout) -> dict[str, dict[str, Any]]:

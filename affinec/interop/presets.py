@@ -113,7 +113,7 @@ def spec_text(
 ) -> str:
     """A whole spec. `tensors` are the model's under their Hugging Face names, if known; `dtype` casts the target."""
     target = target.with_dtype(dtype)
-    body = _text(config, tensors, {"source": source, "target": target})
+    body = _text(config, tensors, {"source": source, "target": target}, as_params=True)
     return f"# From {source} to {target}.\n\n{body}\nreshard source -> target\n"
 
 
@@ -218,11 +218,14 @@ def _check_against(implied: Tensors, tensors: Tensors) -> None:
             raise SpecError(f"the weights lack `{name}`, which the config implies", help=suggest(name, tensors))
 
 
-def _text(config: Config, tensors: Tensors | None, presets: Mapping[str, Preset]) -> str:
-    """The tensors, and an import of each preset as the layout of that name."""
+def _text(config: Config, tensors: Tensors | None, presets: Mapping[str, Preset], as_params: bool = False) -> str:
+    """The tensors, and an import of each preset as the layout of that name, its options `as_params` for `-D`."""
     lines = [_model_text(config, tensors, *presets.values())]
     for name, preset in presets.items():
         options: dict[str, object] = dict(preset.options)
+        for key in [key for key in options if as_params and key != "head_dim"]:
+            lines.append(f"param {name}_{key} = {options[key]!s}")
+            options[key] = f"{name}_{key}"
         if "head_dim" in preset.known_options and (size := _head_dim(config)):
             if options.get("head_dim", size) != size:
                 raise SpecError(f"the config has heads of {size}, which `{preset}` contradicts")

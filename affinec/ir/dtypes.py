@@ -76,6 +76,8 @@ def holds(wide: DType, narrow: DType) -> bool:
 
 def as_dtype(value: object) -> DType:
     """The type that a name, a torch dtype or a NumPy dtype stands for."""
+    if isinstance(value, type) and issubclass(value, np.generic):
+        value = value.__name__.removesuffix("_")
     name = str(value).removeprefix("torch.")
     if name not in NAMES:
         known = ", ".join(d.name for d in DType)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from affinec.errors import AffinecError, FormatError
+from affinec.errors import AffinecError, FormatError, expect
 from affinec.files import write_whole
 from affinec.geometry.columns import Ints
 from affinec.ir.budget import StagingBudget, TransferEndpoints
@@ -90,6 +90,7 @@ def is_program(path: Path) -> bool:
 
 
 def load_program(path: str | os.PathLike[str]) -> Program:
+    expect("a path", path, str | os.PathLike, "a string or a Path")
     try:
         with Path(path).open("rb") as file:
             head = file.read(_HEAD.size)

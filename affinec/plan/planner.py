@@ -12,7 +12,7 @@ import numpy as np
 from affinec.check.fill import check_fill
 from affinec.check.holders import Use, check_coverage, find_holders
 from affinec.check.witness import describe_ranks
-from affinec.errors import AffinecError, InvalidMapError, labelled, suggest
+from affinec.errors import InvalidMapError, expect, labelled, suggest
 from affinec.geometry.columns import distinct_runs, ints
 from affinec.geometry.fold import stack_runs
 from affinec.geometry.meter import Meter
@@ -32,8 +32,8 @@ def plan_transfers(source: Layout, target: Layout, limits: PlanBudget | None = N
     Raises `InvalidMapError` with a witness, or `LimitError` when `limits` run out.
     """
     for side, layout in (("source", source), ("target", target)):
-        if not isinstance(layout, Layout):
-            raise AffinecError(f"the {side} must be a Layout, not {type(layout).__name__}")
+        expect(f"the {side}", layout, Layout, "a Layout")
+    expect("limits", limits, PlanBudget | None, "a PlanBudget")
     limits = limits or PlanBudget()
     meter = Meter(limits.max_pair_checks, limits.max_pieces)
     _check_tensors(source, target)
@@ -171,7 +171,7 @@ def _check_addends(source: Layout, tensor: Tensor, uses: Sequence[Use], template
             element = list(map(int, np.unravel_index(template.regions.offset[region, 0], tensor.shape)))
             raise InvalidMapError(
                 f"addends of `{tensor.name}` are missing: element {element} is a sum along {along}, "
-                f"but is held only by source {describe_ranks(sorted(set(ranks)))}",
+                f"but is held with one dtype and scale only by source {describe_ranks(sorted(set(ranks)))}",
                 labelled(uses[first].buffer.span),
                 "every rank along that axis must hold the same elements, with one dtype and one scale",
             )

@@ -49,8 +49,8 @@ class Control:
         self._lost: list[int] = []
         self._suspicion: tuple[float, list[int], str] | None = None
         self._verdict: tuple[list[int], str] | None = None
-        self._interval = min(timeout / 20, 1.0)
-        self._patience = timeout - 3 * self._interval
+        self._interval = min(timeout / 50, 1.0)
+        self._patience = timeout - 2 * self._interval
         self._operation = 0
         self._began = self._next_beat = 0.0
         self._bell, self._rope = os.pipe()
@@ -181,7 +181,7 @@ class Control:
             self._lost.append(peer)
 
     def _doubt(self, processes: list[int], reason: str) -> None:
-        self._suspicion = self._suspicion or (time.monotonic() + self._interval, processes, reason)
+        self._suspicion = self._suspicion or (time.monotonic() + min(self.timeout / 10, 1.0), processes, reason)
 
     def _beat(self) -> None:
         for peer in self.channels:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from affinec.errors import TransferError
+from affinec.errors import LimitError, TransferError
 from affinec.ir.program import Program
 from affinec.runtime import devices
 from affinec.runtime.binding import Binding, Holdings
@@ -82,7 +82,10 @@ class LocalTransfer:
         for rank in sorted(program.endpoints.target):
             for _, buffer, variant in program.target.held_by(rank):
                 shape, dtype = buffer.shapes[variant], torch_dtype(buffer)
-                targets.setdefault(rank, {})[buffer.name] = torch.empty(shape, dtype=dtype, device=self.device.name)
+                try:
+                    targets.setdefault(rank, {})[buffer.name] = torch.empty(shape, dtype=dtype, device=self.device.name)
+                except RuntimeError:
+                    raise LimitError(f"no memory for target buffer `{buffer.name}` of shape {list(shape)}") from None
         return targets
 
     def run(self) -> None:

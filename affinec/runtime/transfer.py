@@ -30,7 +30,7 @@ from affinec.runtime.rendezvous import Meeting, meet
 from affinec.runtime.stats import TransferStats
 from affinec.runtime.telemetry import Telemetry, Window, size_classes, timeline_of
 from affinec.runtime.verify import Mismatch, Verifier
-from affinec.runtime.wiring import TRANSPORTS, Wiring, agree_on_program, describe, refuse
+from affinec.runtime.wiring import TRANSPORTS, UNTOUCHED, Wiring, agree_on_program, describe, refuse
 from affinec.schedule.turns import turns_of
 
 Buffers = Mapping[str, torch.Tensor]
@@ -94,6 +94,10 @@ class Transfer:
             self._set_up(source, target, group if size > 1 else None, transport, tag, fault)
         except BaseException as error:
             self._give_up(error)
+            if isinstance(error, TransferError) and not error.message.endswith(UNTOUCHED):
+                raise TransferError(
+                    f"{error.message}; {UNTOUCHED}", help=error.help, processes=error.processes
+                ) from None
             if isinstance(error, OSError):
                 help = "raise `ulimit -n`" if error.errno == errno.EMFILE else ""
                 raise TransferError(
@@ -207,7 +211,7 @@ class Transfer:
                 raise
             except TransferError as error:
                 self._give_up(error, streams if self._touched else ())
-                state = "the targets may be partly written" if self._touched else "no target was touched"
+                state = "the targets may be partly written" if self._touched else UNTOUCHED
                 raise TransferError(
                     f"{error.message}; {state}", processes=error.processes, targets_touched=self._touched
                 ) from None

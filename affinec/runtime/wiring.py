@@ -25,6 +25,7 @@ from affinec.schedule.process import RECEIVE, SEND, ProcessSchedule
 from affinec.schedule.turns import Turns, lay_out_arena, turns_of
 
 TRANSPORTS = ("auto", "gloo", "nccl", "shm")
+UNTOUCHED = "no target was touched"
 
 _SPIN = 500e-6
 _MOST_THREADS = 8
@@ -37,7 +38,7 @@ def refuse(faults: dict[int, str]) -> None:
     if faults:
         lines = [f"process {process}: {fault}" for process, fault in list(faults.items())[:4]]
         lines += [f"and {len(faults) - 4} more processes"] * (len(faults) > 4)
-        raise TransferError("\n".join([*lines, "no target was touched"]), processes=list(faults))
+        raise TransferError("\n".join([*lines, UNTOUCHED]), processes=list(faults))
 
 
 def describe(holdings: Holdings, transport: str) -> dict[str, Any]:

@@ -73,7 +73,8 @@ def _check_size(demand: Demand) -> None:
     routes = addends * np.array([len(party.processes) for party in demand.parties])[demand.receivers]
     if routes.sum() > MAX_LEGS:
         raise LimitError(
-            f"the transfer has {routes.sum():,.0f} routes between processes, past the limit of {MAX_LEGS:,}"
+            f"the transfer has {routes.sum():,.0f} routes between processes, past the limit of {MAX_LEGS:,}",
+            help="sync the replicas in several transfers",
         )
     widths = np.maximum(demand.widths[demand.flows.first], demand.widths[demand.flows.stored])
     nbytes = float((routes * demand.flows.elements * widths).sum())

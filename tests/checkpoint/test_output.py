@@ -94,15 +94,23 @@ def test_output_onto_the_input_is_refused(job, output):
     assert snapshot(job.root) == before
 
 
+def test_an_empty_folder_needs_no_force_and_one_with_any_file_does(job):
+    job.out.mkdir()
+    (job.out / "notes.txt").write_text("old")
+    assert "pass --force" in job.run() and os.listdir(job.out) == ["notes.txt"]
+    (job.out / "notes.txt").unlink()
+    assert job.run() == 0
+    assert_ranks(job.out, job.oracle.target)
+
+
 @pytest.mark.parametrize(
     ("files", "words"),
     [
         (["out"], "not a folder"),
-        (["out/thesis.tex"], "not a checkpoint"),
         (["out/model.safetensors", "out/step-500/model.safetensors"], "`step-500`"),
     ],
 )
-def test_force_replaces_only_a_checkpoint(job, files, words):
+def test_force_replaces_only_a_folder_of_files(job, files, words):
     for name in files:
         (job.root / name).parent.mkdir(exist_ok=True)
         (job.root / name).write_text("precious")

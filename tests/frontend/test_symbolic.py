@@ -117,3 +117,14 @@ def test_the_check_command(tmp_path, capsys):
     assert "TP must fit the KV heads" in run(path, "-D", "TP=3")
     path.write_text(MODEL.replace("chunk(t, 0, dp)", "chunk(t, 0, 4, dp)"))
     assert run(path).startswith("error[A200]")
+
+
+def test_the_sizes_that_are_listed_pass_the_whole_check():
+    text = """
+param TP = 2
+tensor w : f32[12]
+layout a on mesh(r = 1) { w = w }
+layout b on mesh(tp = TP) { w = w[tp * (12 // TP) : (tp + 1) * (12 // TP)] }
+reshard a -> b
+"""
+    assert "  TP may be 1, 2, 3, 4, 6, 12 (tried 1 to 64)" in list(report(text, {}, "s.shard"))

@@ -36,7 +36,13 @@ def check(stored):
     truth = declare_locations(copy.deepcopy(stored))
     for piece, true in zip(pieces_of(stored), pieces_of(truth), strict=True):
         elements = addresses(piece, "source")
-        if elements and set(piece["locations"]) != set(true["locations"]):
+        mine = set(addresses(piece, "source"))
+        twins = {
+            rank
+            for rank, shard in stored["ranks"].items()
+            if any(set(addresses(other, "source")) == mine for other in shard["pieces"])
+        }
+        if elements and not twins <= set(piece["locations"]) <= set(true["locations"]):
             raise InvalidMapError("locations")
         if not all(0 <= element < math.prod(stored["logical_shape"]) for element in elements):
             raise InvalidMapError("bounds")

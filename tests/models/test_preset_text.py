@@ -137,8 +137,17 @@ def test_importing_vllm_needs_the_head_size_only_where_it_is_in_doubt():
 
 def test_an_architecture_can_be_imported_with_its_own_sizes():
     for kind in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe"):
-        text = f'import "affinec:{kind}"\nimport "affinec:vllm" as serve (TP = 4, HEAD_DIM = head_dim)'
+        text = f'import "affinec:{kind}"\nimport "affinec:vllm" as serve (TP = 4)'
         assert load_layout(text, {"num_hidden_layers": 1}).size == 4
+
+
+def test_importing_vllm_shares_kv_heads_of_a_known_size_and_splits_those_of_a_small_model():
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 8, "intermediate_size": 8}
+    qkv, line = "model.layers.0.self_attn.qkv_proj.weight", 'import "affinec:vllm" as serve (TP = 4, AT = 8)'
+    known = load_layout(f'import "affinec:llama"\n{line}', sizes | {"num_key_value_heads": 2})
+    assert known.shapes(0)[qkv][0] == (8 + 4 + 4, 32)
+    declared = imported(config_tensors(LLAMA | sizes | {"num_key_value_heads": 8, "head_dim": 4}), line)
+    assert declared.target.shapes(0)[qkv][0] == (8 + 8 + 8, 32)
 
 
 def test_a_spec_can_drop_what_a_preset_does_not_know():
