@@ -21,7 +21,9 @@ class Probe(NamedTuple):
     per_peer: int = StagingBudget.bytes_per_peer
 
     def scaled(self, factor: float) -> Probe:
-        """A probe of bandwidth with `factor` times its rows, or any other as it is."""
+        """A large probe with `factor` times its rows, or with fewer of its many tensors. A small one as it is."""
+        if self.tensors > 1000:
+            return self._replace(tensors=max(1, round(self.tensors * min(factor, 1))))
         return self._replace(rows=max(1, round(self.rows * factor))) if self.rows > 1000 else self
 
     def _buffers(self, name: str, view: str) -> str:
@@ -57,8 +59,8 @@ class Probe(NamedTuple):
 COPY_PROBES = {
     "long rows": Probe(3, 3100, 10240, 0, cut_kept=True),
     "short rows": Probe(24, 50_000, 80, 0, cut_kept=True),  # each is read twice while cached, as in a run
-    "many copies": Probe(1500, 9, 1280, 0, cut_kept=True, stacked=True),
-    "many buffers": Probe(1500, 9, 1280, 0, cut_kept=True),
+    "many copies": Probe(4500, 7, 1280, 0, cut_kept=True, stacked=True),
+    "many buffers": Probe(4500, 7, 1280, 0, cut_kept=True),
 }
 
 LINK_PROBES = {
