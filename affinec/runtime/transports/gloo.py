@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import queue
 import threading
 from collections.abc import Sequence
@@ -16,15 +17,19 @@ from affinec.runtime import host
 from affinec.runtime.control import Control, first_line
 from affinec.runtime.transports.base import Parcel
 
-_NEVER_SENT = 1  # a tag; messages have tag 0, and match in order
+_LANES = 2
+"""gloo holds a connection's lock while it reads, which would hold up writes. So each direction of a pair has a
+connection of its own, which the tag picks. Within a direction, messages match in order."""
 
 
-def open_gloo(store: dist.Store, rank: int, size: int, address: str, timeout: float) -> dist.ProcessGroupGloo:
+def open_gloo(
+    store: dist.Store, rank: int, size: int, address: str, timeout: float, lanes: int = 1
+) -> dist.ProcessGroupGloo:
     """A communicator on the interfaces that the user chose for gloo, else on `address`."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    devices = [gloo.create_device(interface=name) for name in host.gloo_interfaces()]
-    options._devices = devices or [gloo.create_device(hostname=address)]
+    places = [{"interface": name} for name in host.gloo_interfaces()] or [{"hostname": address}]
+    options._devices = [gloo.create_device(**places[lane % len(places)]) for lane in range(lanes)]
     options._timeout, options._threads = timedelta(seconds=timeout), 1
     return gloo(store, rank, size, options)
 
@@ -37,7 +42,7 @@ class GlooTransport:
         self._rank_of = {process: rank for rank, process in enumerate(members)}
         rank = self._rank_of[control.process]
         self._gloo: Any = control.call(
-            lambda: open_gloo(store.clone(), rank, len(members), address, control.timeout), "set up gloo"
+            lambda: open_gloo(store.clone(), rank, len(members), address, control.timeout, _LANES), "set up gloo"
         )
         self._sends: Sequence[Sequence[Parcel]] = ()
         self._receives: Sequence[Sequence[Parcel]] = ()
@@ -54,21 +59,22 @@ class GlooTransport:
     def _describe(self, peer: int, error: RuntimeError) -> tuple[list[int], str]:
         return [peer], f"process {self._control.process} lost its connection to process {peer}: {first_line(error)}"
 
-    def _post(self, turn: int, operation: Any, parcels: Sequence[Parcel]) -> None:
+    def _post(self, turn: int, operation: Any, parcels: Sequence[Parcel], sending: bool) -> None:
         for peer, data in parcels:
+            lane = int((peer > self._control.process) == sending)
             try:
-                self._posted.setdefault(turn, []).append((peer, operation([data], self._rank_of[peer], 0)))
+                self._posted.setdefault(turn, []).append((peer, operation([data], self._rank_of[peer], lane)))
             except RuntimeError as error:
                 self._control.suspect(*self._describe(peer, error))
 
     def expect(self, turn: int) -> None:
-        self._post(turn, self._gloo.recv, self._receives[turn])
+        self._post(turn, self._gloo.recv, self._receives[turn], sending=False)
 
     def reserve(self, turn: int) -> None:
         return None
 
     def send(self, turn: int) -> None:
-        self._post(turn, self._gloo.send, self._sends[turn])
+        self._post(turn, self._gloo.send, self._sends[turn], sending=True)
         if turn in self._posted:
             self._queue.put((turn, self._posted[turn]))
 
@@ -94,9 +100,10 @@ class GlooTransport:
     def close(self) -> None:
         if self._posted:
             # gloo cannot cancel, but one timeout makes it close all its connections and fail all that is under way.
-            for peer in {peer for works in self._posted.values() for peer, _ in works}:
+            peers = {self._rank_of[peer] for works in self._posted.values() for peer, _ in works}
+            for rank, never_sent in itertools.product(peers, range(_LANES, 2 * _LANES)):
                 with contextlib.suppress(RuntimeError):
-                    self._gloo.recv([torch.empty(1)], self._rank_of[peer], _NEVER_SENT).wait(timedelta(milliseconds=1))
+                    self._gloo.recv([torch.empty(1)], rank, never_sent).wait(timedelta(milliseconds=1))
         self._queue.put(None)
         self._waiter.join(self._control.timeout)
         self._posted.clear()
