@@ -22,7 +22,7 @@ from affinec.runtime.engines.host_jit import Code, Compiler, Cpu, this_cpu
 from affinec.runtime.engines.host_rows import KERNEL, REST, TOTAL, Kernel, Kind, Rows
 from affinec.runtime.engines.table import Copies
 
-_STREAM_FROM = 16 << 20
+_STREAM_FROM = 4 << 20
 """A table that writes this many bytes, not to be read again, would only flush the caches with them."""
 
 _BYTES_PER_THREAD = 512 << 10
