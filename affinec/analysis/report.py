@@ -10,15 +10,15 @@ import numpy as np
 from affinec.analysis.bounds import Baseline, gather_and_broadcast, lower_bound
 from affinec.analysis.estimate import estimate
 from affinec.analysis.machine import RESOURCES
-from affinec.analysis.timeline import Timeline
+from affinec.analysis.timeline import Floats, Timeline
 from affinec.analysis.trace import chrome_trace
 from affinec.compiler import compile
 from affinec.errors import AffinecError
-from affinec.geometry.columns import ints, sum_by
+from affinec.geometry.columns import Ints, bounds_of, distinct, ints, sum_by
 from affinec.ir.layout import Spec
 from affinec.ir.plan import Plan
 from affinec.ir.program import Program
-from affinec.ir.schedule import ADDEND, FORWARD
+from affinec.ir.schedule import ADDEND, FORWARD, Flows, Legs
 from affinec.ir.topology import Topology, topology_to_json
 from affinec.schedule.flows import Demand, find_flows
 
@@ -104,13 +104,23 @@ class Report:
         return page_of(self)
 
 
+def _per_element(legs: Legs, flows: Flows, widths: Ints) -> Floats:
+    """By flow, the mean bytes that legs move for each of its elements. A leg may run through several flows."""
+    line = bounds_of(flows.elements)
+    edges = np.concatenate([line[legs.flow] + legs.start, line[legs.flow] + legs.stop, line])
+    place, examples = distinct(edges)
+    steps = np.concatenate([widths, -widths, 0 * line])
+    moved = bounds_of(np.cumsum(sum_by(place, steps, len(examples)))[:-1] * np.diff(edges[examples]))
+    return np.diff(moved[place[-len(line) :]]) / flows.elements
+
+
 def _costliest(program: Program, demand: Demand, per_node: int) -> tuple[TensorCost, ...]:
     schedule = program.whole
     legs, flows = schedule.legs, schedule.flows
     elements, own = legs.stop - legs.start, legs.sender == legs.receiver
     nbytes = elements * schedule.widths[np.where(own & (legs.kind < ADDEND), flows.stored[legs.flow], legs.wire(flows))]
     far = legs.sender // per_node != legs.receiver // per_node
-    each = np.stack([sum_by(legs.flow, nbytes * chosen, len(flows)) for chosen in (~own, far, own)]) / flows.elements
+    each = np.stack([_per_element(legs, flows, nbytes // elements * chosen) for chosen in (~own, far, own)])
     repeats = ints([sum(times for _, times in party.repeats) for party in demand.parties])
     each[2] += repeats[demand.receivers] * schedule.widths[flows.stored]
     costs = []

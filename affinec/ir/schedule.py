@@ -116,7 +116,10 @@ class Flows(Columns):
 
 @dataclass(frozen=True, eq=False)
 class Legs(Columns):
-    """A leg whose sender is its receiver is a local copy, or the receiver's own addend."""
+    """A leg whose sender is its receiver is a local copy, or the receiver's own addend.
+
+    The range of a FORWARD leg may go on past the end of its flow, into the next ones that have the same receivers.
+    """
 
     flow: Ints
     start: Ints

@@ -115,7 +115,8 @@ def find_flows(jobs: Sequence[Job], element_size: int | None) -> Demand:
             help="give Layout.from_affine_maps a dtype, or schedule_transfers an element_size",
         )
     table = np.concatenate(rows).T
-    flow, examples = distinct(*table[:5])
+    # Flows that differ only in their holders get consecutive numbers, which trunks rely on.
+    flow, examples = distinct(*table[1:5], table[0])
     holders, receivers, first, later, stored = table[:5, examples]
     return Demand(
         flows=Flows(sum_by(flow, table[6], len(examples)), first, later, stored),

@@ -10,7 +10,7 @@ import numpy as np
 from affinec.errors import LimitError
 from affinec.geometry.columns import Ints, bounds_of, ceildiv, distinct, max_by, sum_by
 from affinec.ir.budget import StagingBudget
-from affinec.ir.schedule import ADDEND, Legs
+from affinec.ir.schedule import ADDEND, FORWARD, Legs
 from affinec.ir.topology import Topology
 
 _LEAST_SLICE = 4096  # bytes in a slice of the largest leg
@@ -22,12 +22,22 @@ def lag_of(waves: int) -> int:
     return 1 if waves == 1 else 2
 
 
-def in_waves(legs: Legs, waves: int) -> Legs:
-    """Cuts every leg into about `waves` slices, and turns its hop number into a phase."""
-    length = legs.stop - legs.start
-    step = ceildiv(length, waves)
-    step = np.minimum(length, np.where(step < 256, step, ceildiv(step, 16) * 16))
-    return dataclasses.replace(legs, phase=legs.phase * lag_of(waves), step=step)
+def _lane_lengths(legs: Legs) -> Ints:
+    """A leg is a lane by itself, unless it is a part of a trunk's."""
+    return np.maximum(legs.stop - legs.start, legs.step)
+
+
+def in_waves(legs: Legs, offset: Ints, waves: int) -> Legs:
+    """Cuts every lane into about `waves` slices, and turns each leg's hop number into a phase.
+
+    The first legs have an `offset` in their lane. Those that feed it round that down and those that pass it on round
+    it up, so nothing leaves before it has come.
+    """
+    step = ceildiv(_lane_lengths(legs), waves)
+    step = np.where(step < 256, step, ceildiv(step, 16) * 16)
+    phase, late = legs.phase * lag_of(waves), slice(len(offset))
+    phase[late] += np.where(legs.kind[late] == FORWARD, ceildiv(offset, step[late]), offset // step[late])
+    return dataclasses.replace(legs, phase=phase, step=np.minimum(step, legs.stop - legs.start))
 
 
 def in_turns(legs: Legs, widths: Ints, budget: StagingBudget) -> Legs:
@@ -65,7 +75,8 @@ def best_waves(legs: Legs, widths: Ints, topology: Topology, size: int) -> tuple
     hop_by_hop = float(by_hop.sum()) + sum(latencies)
 
     fill, overhead = hops * lag_of(2), max(*latencies, 1e-9) / 2
-    busiest = max(int(np.bincount(end).max()) for end in (legs.sender, legs.receiver))
+    share = (legs.stop - legs.start) / _lane_lengths(legs)
+    busiest = max(math.ceil(np.bincount(end, share).max()) for end in (legs.sender, legs.receiver))
     waves = min(int(math.sqrt(steady * fill / overhead)), int(nbytes.max()) // _LEAST_SLICE, _MOST_SLICES // busiest)
     if waves < 2:
         return hop_by_hop, 1

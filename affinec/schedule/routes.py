@@ -15,14 +15,14 @@ from affinec.schedule.balance import choose_senders, deal
 from affinec.schedule.flows import Demand
 
 
-def _legs(
+def legs_of(
     flow: ArrayLike,
     start: ArrayLike,
     stop: ArrayLike,
     sender: ArrayLike,
     receiver: ArrayLike,
     kind: ArrayLike,
-    hop: int,
+    hop: ArrayLike,
 ) -> Legs:
     """Legs of one slice, from columns that broadcast."""
     columns = np.broadcast_arrays(*map(ints, (flow, start, stop, sender, receiver, kind, hop, 0)))
@@ -31,7 +31,7 @@ def _legs(
 
 def _pulls(demand: Demand, flows: Ints, receivers: ArrayLike) -> Legs:
     """Each whole flow to each receiver, with the sender left open."""
-    return _legs(flows[:, None], 0, demand.flows.elements[flows, None], -1, receivers, COPY, 0)
+    return legs_of(flows[:, None], 0, demand.flows.elements[flows, None], -1, receivers, COPY, 0)
 
 
 def _groups(flows: Ints, *keys: Ints) -> Iterator[Ints]:
@@ -45,7 +45,7 @@ def direct_legs(demand: Demand, flows: Ints, topology: Topology, size: int) -> L
     bounds = bounds_of([len(party.processes) for party in demand.parties])
     members = ints([process for party in demand.parties for process in party.processes])
     rows, member = gather_runs(bounds, demand.receivers[flows])
-    pulls = _legs(flows[rows], 0, demand.flows.elements[flows[rows]], -1, members[member], COPY, 0)
+    pulls = legs_of(flows[rows], 0, demand.flows.elements[flows[rows]], -1, members[member], COPY, 0)
     return choose_senders(demand, pulls, topology.processes_per_node, size)[1]
 
 
@@ -69,7 +69,7 @@ def relayed_legs(demand: Demand, flows: Ints, topology: Topology, size: int) -> 
         pulls.append(_pulls(demand, group, receivers[near]))
         tree_of.append(np.zeros(len(pulls[-1]), np.int64))
         if not near.all():
-            entries, lanes = _lanes(receivers[~near], per_node, max(home, default=-1))
+            entries, lanes = lanes_through(receivers[~near], per_node, max(home, default=-1))
             _, lane, roots = deal(demand, _pulls(demand, group, 0), np.ones(len(lanes)))
             pulls.append(dataclasses.replace(roots, receiver=entries[lane]))
             tree_of.append(len(trees) + lane)
@@ -87,7 +87,7 @@ def relayed_legs(demand: Demand, flows: Ints, topology: Topology, size: int) -> 
     )
 
 
-def _lanes(receivers: Ints, per_node: int, home: int) -> tuple[Ints, list[Ints]]:
+def lanes_through(receivers: Ints, per_node: int, home: int) -> tuple[Ints, list[Ints]]:
     """Each lane's first receiver and its tree as rows of sender, receiver and hop. The chain starts after `home`."""
     receivers = receivers[np.argsort(receivers // per_node <= home, kind="stable")]
     new_node = changes(receivers // per_node)
@@ -126,11 +126,11 @@ def sum_legs(demand: Demand, flows: Ints, topology: Topology, size: int, one_red
         exchange = peers * elements * int(demand.widths[demand.flows.first[flow]]) / link.bandwidth
         gather = (count - 1) * elements * int(demand.widths[demand.flows.later[flow]]) / link.bandwidth
         if not one_reducer and exchange <= (exchange + gather) / count + link.latency:
-            legs.append(_legs(flow, 0, elements, group, receivers[:, None], kinds, 0))
+            legs.append(legs_of(flow, 0, elements, group, receivers[:, None], kinds, 0))
             continue
         cuts = np.minimum(np.arange(count + 1) * ceildiv(elements, 16 * count) * 16, elements)[:, None]
-        legs.append(_legs(flow, cuts[:-1], cuts[1:], group, receivers[:, None], kinds, 0))
-        spread = _legs(flow, cuts[:-1], cuts[1:], receivers[:, None], receivers, FORWARD, 1)
+        legs.append(legs_of(flow, cuts[:-1], cuts[1:], group, receivers[:, None], kinds, 0))
+        spread = legs_of(flow, cuts[:-1], cuts[1:], receivers[:, None], receivers, FORWARD, 1)
         legs.append(spread[spread.sender != spread.receiver])
     result = Legs.concatenate(legs)
     return result[result.start < result.stop]

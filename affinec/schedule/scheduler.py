@@ -18,8 +18,11 @@ from affinec.schedule.flows import Demand, find_flows
 from affinec.schedule.links import MAX_ROUNDS, Rounds, assign_rounds, traffic_of, whole_messages
 from affinec.schedule.pacing import best_waves, in_turns, in_waves, lag_of
 from affinec.schedule.routes import direct_legs, relayed_legs, sum_legs
+from affinec.schedule.trunks import trunks_of
 
 MAX_LEGS = 100_000_000
+TRUNKS_FROM = 8_000_000
+"""Past this many routes, a leg for each would cost more to compile than it could gain."""
 
 
 def endpoints_of(plan: Plan) -> TransferEndpoints:
@@ -33,13 +36,19 @@ def build_schedule(
     jobs, processes = place(plans)
     size = max(processes, default=-1) + 1
     demand = find_flows(jobs, element_size)
-    _check_size(demand)
+    _check_bytes(demand)
     unit = _widest_element(demand, budget)
     summed = ints([party.addends for party in demand.parties])[demand.holders] > 1
 
-    copies, waves = _route_copies(demand, np.flatnonzero(~summed), topology, size)
+    crowded = ~summed & (_routes(demand).sum() > TRUNKS_FROM)
+    trunks = trunks_of(demand, np.flatnonzero(crowded), topology, size)
+    rest = np.ones(len(summed), dtype=bool)
+    rest[trunks.flows] = False
+    _check_routes(_routes(demand)[rest].sum())
+
+    copies, waves = _route_copies(demand, np.flatnonzero(rest & ~summed), trunks.legs, topology, size)
     legs = Legs.concatenate([copies, sum_legs(demand, np.flatnonzero(summed), topology, size)])
-    paced = _pace(legs, _widths(demand, legs), waves, budget, unit)
+    paced = _pace(legs, trunks.offset, _widths(demand, legs), waves, budget, unit)
     if paced is None:
         legs = Legs.concatenate([copies, sum_legs(demand, np.flatnonzero(summed), topology, size, one_reducer=True)])
         legs = in_turns(legs, _widths(demand, legs), budget)
@@ -68,16 +77,20 @@ def _widths(demand: Demand, legs: Legs) -> Ints:
     return demand.widths[legs.wire(demand.flows)]
 
 
-def _check_size(demand: Demand) -> None:
+def _routes(demand: Demand) -> np.ndarray:
+    """By flow, the pairs of a sender and a receiver that it needs at least."""
     addends = np.array([party.addends for party in demand.parties], np.float64)[demand.holders]
-    routes = addends * np.array([len(party.processes) for party in demand.parties])[demand.receivers]
-    if routes.sum() > MAX_LEGS:
-        raise LimitError(
-            f"the transfer has {routes.sum():,.0f} routes between processes, past the limit of {MAX_LEGS:,}",
-            help="sync the replicas in several transfers",
-        )
+    return addends * np.array([len(party.processes) for party in demand.parties])[demand.receivers]
+
+
+def _check_routes(routes: float) -> None:
+    if routes > MAX_LEGS:
+        raise LimitError(f"the transfer has {routes:,.0f} routes between processes, past the limit of {MAX_LEGS:,}")
+
+
+def _check_bytes(demand: Demand) -> None:
     widths = np.maximum(demand.widths[demand.flows.first], demand.widths[demand.flows.stored])
-    nbytes = float((routes * demand.flows.elements * widths).sum())
+    nbytes = float((_routes(demand) * demand.flows.elements * widths).sum())
     if nbytes > MAX_BYTES:
         raise LimitError(f"the transfer moves {nbytes:.3g} bytes, past the limit of 2**62")
 
@@ -92,25 +105,29 @@ def _widest_element(demand: Demand, budget: StagingBudget) -> int:
     return unit
 
 
-def _route_copies(demand: Demand, flows: Ints, topology: Topology, size: int) -> tuple[Legs, int]:
-    """The cheaper of sending directly and relaying, and its number of waves."""
-    direct = direct_legs(demand, flows, topology, size)
-    relayed = relayed_legs(demand, flows, topology, size) if size > topology.processes_per_node else None
-    if relayed is not None:
-        seconds, waves = best_waves(relayed, _widths(demand, relayed), topology, size)
-        if seconds < best_waves(direct, _widths(demand, direct), topology, size)[0]:
-            return relayed, waves
-    return direct, 1
+def _route_copies(demand: Demand, flows: Ints, trunks: Legs, topology: Topology, size: int) -> tuple[Legs, int]:
+    """The trunks, and the flows sent directly or relayed, whichever is cheaper; and their number of waves."""
+    ways = [direct_legs(demand, flows, topology, size)]
+    if size > topology.processes_per_node:
+        ways += filter(None, [relayed_legs(demand, flows, topology, size)])
+    if len(ways) == 1 and not len(trunks):
+        return ways[0], 1
+    ways = [Legs.concatenate([trunks, legs]) for legs in ways]
+    costs = [best_waves(legs, _widths(demand, legs), topology, size) for legs in ways]
+    best = min(range(len(ways)), key=lambda way: costs[way][0])
+    return ways[best], costs[best][1]
 
 
-def _pace(legs: Legs, widths: Ints, waves: int, budget: StagingBudget, unit: int) -> tuple[Legs, Rounds, int] | None:
+def _pace(
+    legs: Legs, offset: Ints, widths: Ints, waves: int, budget: StagingBudget, unit: int
+) -> tuple[Legs, Rounds, int] | None:
     """The legs in phases, their rounds and their lag. None if the budget cannot hold a slice of every leg at once.
 
     A sum is taken straight from the staging of its addends, so they must all arrive in one round.
     """
     sums = (legs.kind >= ADDEND).any()
     while True:
-        paced = in_waves(legs, waves)
+        paced = in_waves(legs, offset, waves)
         rounds = assign_rounds(traffic_of(paced, widths), budget, unit)
         if not sums or rounds.per_phase == 1:
             return paced, rounds, lag_of(waves)

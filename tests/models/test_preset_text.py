@@ -1,6 +1,7 @@
 """Presets as text: their options, their errors, `import`, and `affinec spec`."""
 
 import json
+import math
 import random
 import re
 import subprocess
@@ -202,3 +203,18 @@ def test_spec_unpacks_the_files_for_editing(saved, tmp_path):
 def test_presets_need_no_torch():
     code = f"import affinec, sys; affinec.Layout.from_preset('vllm:tp=2', {LLAMA}); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("trainers", "replicas", "at"), [(8192, 1024, 8192), (16384, 2048, 0)])
+def test_a_trillion_parameters_on_16384_processes_compile(trainers, replicas, at):
+    sizes = {"hidden_size": 24576, "intermediate_size": 81920, "num_hidden_layers": 140, "num_attention_heads": 192}
+    spec = affinec.parse(
+        f'import "affinec:llama"\nimport "affinec:fsdp" as train (DP = {trainers})\n'
+        f'import "affinec:vllm" as serve (TP = 8, REPLICAS = {replicas}, AT = {at})\nreshard train -> serve',
+        sizes | {"dtype": "bf16"},
+    )
+    program = affinec.compile(spec)
+    held = sum(2 * math.prod(shape) for shape, _ in spec.target.shapes(replicas * 8 - 1).values())
+    last = program.schedule(program.size - 1)
+    assert program.size == 16384 and sum(tensor.numel for tensor in spec.source.tensors.values()) > 10**12
+    assert last.received_bytes + last.local_copy_bytes == held and last.staging_bytes <= 256 << 20
