@@ -32,7 +32,8 @@ def fold(blocks: Blocks, key: Ints, weights: list[int], meter: Meter) -> tuple[I
         for axis in range(blocks.axes - 1, -1, -1):
             kept, blocks = _join(blocks, key[rows], axis, meter)
             rows = rows[kept]
-        if len(blocks) == before:
+        # Among many unrelated blocks a few join by chance in every pass, and another would cost more than it saves.
+        if before - len(blocks) <= before // 256:
             return rows, merge_axes(blocks)
 
 
