@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 import affinec
 from affinec.errors import LimitError, TransferError
+from affinec.ir.budget import rank_at
 from affinec.ir.layout import Layout
 from affinec.ir.program import Program
 from affinec.runtime.buffers import torch_dtype
@@ -108,10 +109,7 @@ def _one_process(program: Program | str, trial: Trial) -> Outcome:
     program = Program.load(program) if isinstance(program, str) else program
     process = dist.get_rank()
     samples, device = trial.samples(), choose_device(trial.device, int(os.environ.get("LOCAL_RANK", process)))
-    source, target = (
-        next((rank for rank, at in side.items() if at == process), None)
-        for side in (program.endpoints.source, program.endpoints.target)
-    )
+    source, target = rank_at(program.endpoints.source, process), rank_at(program.endpoints.target, process)
     sources, targets = _sources(program, samples, source, device), filled(program.target, target, _POISON, device)
     with affinec.prepare(program, sources, targets, transport=trial.transport, timeout=trial.timeout) as transfer:
         seconds = []

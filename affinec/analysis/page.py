@@ -7,7 +7,8 @@ import html
 from affinec.analysis import figures
 from affinec.analysis.owners import owners_of
 from affinec.analysis.report import Report
-from affinec.analysis.summary import Table, counted, process_table, setting_of, tensor_table, title_of, totals_of
+from affinec.analysis.summary import Table, process_table, setting_of, tensor_table, title_of, totals_of
+from affinec.analysis.units import counted
 from affinec.errors import printable
 
 _STYLE = """

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from affinec.analysis.report import ProcessCost, Report
-from affinec.analysis.units import format_bytes, format_rate, format_seconds
+from affinec.analysis.units import counted, format_bytes, format_rate, format_seconds
 from affinec.ir.topology import BUILT_IN
 
 MAX_ROWS = 48
@@ -21,10 +21,6 @@ class Table(NamedTuple):
 
 def range_text(first: int, last: int) -> str:
     return str(first) if first == last else f"{first}-{last}"
-
-
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def title_of(report: Report) -> str:

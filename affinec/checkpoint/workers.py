@@ -10,6 +10,7 @@ from affinec.checkpoint import system
 from affinec.checkpoint.folder import Checkpoint
 from affinec.checkpoint.gather import Gatherer
 from affinec.checkpoint.inputs import Memory
+from affinec.runtime.host import usable_cores
 
 Job = Callable[[Gatherer, Memory], int]
 """Given a thread's gatherer and window, it does its work and returns the bytes that count as progress."""
@@ -34,7 +35,7 @@ def least_memory() -> int:
 def share_memory(memory: int) -> tuple[int, int]:
     """How many threads, with windows of how many bytes, keep the whole process within `memory`."""
     room = memory - system.resident_bytes() - _RESERVE
-    threads = max(1, min(2 * system.usable_cores(), _MAX_THREADS, room // (4 * _TABLES)))  # half wait for the disk
+    threads = max(1, min(2 * usable_cores(), _MAX_THREADS, room // (4 * _TABLES)))  # half wait for the disk
     window = (room // threads - _TABLES) // _WINDOWS_A_THREAD
     return threads, min(max(window - window % _MIN_WINDOW, _MIN_WINDOW), _MAX_WINDOW)
 

@@ -8,13 +8,10 @@ from typing import Annotated
 import typer
 
 import affinec
+from affinec.analysis.units import counted
 from affinec.cli.options import Defines, params_of
 from affinec.errors import SpecError, printable
 from affinec.textfile import read_text
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def command(
@@ -29,8 +26,8 @@ def command(
     params, text = params_of(defines), read_text(spec, SpecError)
     loaded = affinec.parse(text, params, str(spec))
     affinec.plan_transfers(source=loaded.source, target=loaded.target)
-    ends = " -> ".join(f"{layout.name} ({_counted(layout.size, 'rank')})" for layout in (loaded.source, loaded.target))
-    print(printable(f"ok: {ends}, {_counted(len(loaded.source.tensors), 'tensor')}"))
+    ends = " -> ".join(f"{layout.name} ({counted(layout.size, 'rank')})" for layout in (loaded.source, loaded.target))
+    print(printable(f"ok: {ends}, {counted(len(loaded.source.tensors), 'tensor')}"))
     if symbolic:
         from affinec.frontend.formulas import report
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from affinec.compiler import compile
-from affinec.errors import AffinecError, InvalidMapError
+from affinec.errors import AffinecError, InvalidMapError, expect
 from affinec.interop.exchange import Side, StateDict, conference, gather_sides, together
 from affinec.interop.presets import config_tensors, preset_layout, tensor_dtypes, tensors_of
 from affinec.interop.state_layout import state_layout
@@ -64,8 +64,7 @@ def read_layout(
     state_dict: StateDict, like: Layout | None, ignore: Sequence[str], group: dist.ProcessGroup | None, timeout: float
 ) -> Layout:
     def build() -> Layout:
-        if not isinstance(like, Layout | None):
-            raise AffinecError(f"`like` must be a Layout, not {type(like).__name__}")
+        expect("`like`", like, Layout | None, "a Layout")
         return state_layout(side.holdings, like)
 
     with conference(group, timeout) as control:

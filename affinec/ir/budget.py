@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from affinec.errors import AffinecError
+from affinec.geometry.meter import Meter
 from affinec.ir.layout import MAX_BYTES, MAX_PROCESSES
 
 
@@ -28,9 +29,9 @@ def _check_fields(budget: Any, low: int) -> None:
 class PlanBudget:
     """Limits on checking and planning. Running out raises `LimitError`."""
 
-    max_pair_checks: int = 100_000_000
+    max_pair_checks: int = Meter.max_pair_checks
     """Comparisons of a box with a slab of the sweep or with a neighbour, over all stages."""
-    max_pieces: int = 8_000_000
+    max_pieces: int = Meter.max_pieces
     """Boxes that one geometry may expand to at a time."""
 
     def __post_init__(self) -> None:
@@ -46,6 +47,11 @@ class StagingBudget:
 
     def __post_init__(self) -> None:
         _check_fields(self, 1)
+
+
+def rank_at(process_of: Mapping[int, int], process: int) -> int | None:
+    """The rank that one side's endpoints put on a process."""
+    return next((rank for rank, at in process_of.items() if at == process), None)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import Ints, ints
 from affinec.geometry.meter import Meter
 from affinec.geometry.radix import digits_of, to_boxes
+from affinec.ir.budget import rank_at
 from affinec.ir.layout import Buffer
 from affinec.ir.program import Program
 from affinec.runtime import devices
@@ -83,7 +84,7 @@ class Side:
         self.name, self.given = name, {} if given is None else given
         if not isinstance(self.given, Mapping):
             raise TransferError(f"the {name} must map buffer names to tensors, not be a {type(given).__name__}")
-        rank = next((rank for rank, at in getattr(program.endpoints, name).items() if at == process), None)
+        rank = rank_at(getattr(program.endpoints, name), process)
         held = getattr(program, name).held_by(rank)
         named = {buffer.name for _, buffer, _ in held}
         self.ignored = [key for key in self.given if key not in named]

@@ -209,15 +209,14 @@ class Transfer:
                         return self._move(began, verify=bool(notes))
             except Mismatch:
                 raise
-            except TransferError as error:
+            except BaseException as error:
                 self._give_up(error, streams if self._touched else ())
+                if not isinstance(error, TransferError):
+                    raise
                 state = "the targets may be partly written" if self._touched else UNTOUCHED
                 raise TransferError(
                     f"{error.message}; {state}", processes=error.processes, targets_touched=self._touched
                 ) from None
-            except BaseException as error:
-                self._give_up(error, streams if self._touched else ())
-                raise
             refuse(faults)
             raise AssertionError
 
