@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from affinec.engines.host.driver import KernelCode
+from affinec.engines.host.driver import Ahead, KernelCode
 from affinec.engines.host.jit import I64, Cpu, Value
 from affinec.engines.host.rows import LINE, TILE, Kernel, Kind
 from affinec.engines.table import ZERO
@@ -15,6 +15,8 @@ _BLOCK = 256
 
 _ROWS_AHEAD, _BYTES_AHEAD = 16, 2048
 """How far ahead to prefetch: in a transpose, and in other copies."""
+_SMALL_BLOCK = 16 << 10
+"""A block of up to this many bytes is over before prefetching within it pays. It prefetches the next block."""
 
 
 class _CopyKernel:
@@ -24,14 +26,17 @@ class _CopyKernel:
     def emit(self) -> None:
         code = self.code
         if self.kernel.kind == Kind.SINGLE:
-            self._run(code.write, code.read)
+            self._run(code.write, code.read, self._ahead(Ahead(code.i64(0), code.i64(0)), code.run))
         elif self.kernel.kind == Kind.TRANSPOSE:
             self._transpose()
         else:
             inner, outer = code.record.axis(0), code.record.axis(1)
+            runs_ahead = code.i64(_BYTES_AHEAD) // code.run + 1
+            within = Ahead(inner.write * runs_ahead, inner.read * runs_ahead)
+            ahead = self._ahead(within, code.run * inner.extent * outer.extent)
             for start, stop, index in code.bands():
                 write = code.write + index * outer.write + start * inner.write
-                self._runs(write, code.read + index * outer.read + start * inner.read, stop - start)
+                self._runs(write, code.read + index * outer.read + start * inner.read, stop - start, ahead)
 
     def _fetch(self, read: Value, size: int) -> Value:
         element, lanes = (ir.IntType(8 * size), 1) if size <= 8 else (I64, size // 8)
@@ -43,7 +48,13 @@ class _CopyKernel:
         else:
             self.code.call("memmove", write, read, length)
 
-    def _lines(self, write: Value, read: Value, length: Value, ahead: Value | None = None) -> None:
+    def _prefetch(self, write: Value, read: Value, ahead: Ahead | None) -> None:
+        if ahead and self.kernel.read != ZERO:
+            (read + ahead.read).prefetch()
+        if ahead and not self.kernel.stream:
+            (write + ahead.write).prefetch()
+
+    def _lines(self, write: Value, read: Value, length: Value, ahead: Ahead | None = None) -> None:
         """Moves any length: whole cache lines inline, and streamed if the kernel streams."""
         code = self.code
         head = (write * -1 & LINE - 1).at_most(length)
@@ -51,8 +62,7 @@ class _CopyKernel:
             self._library_call(write, read, head)
         with code.loop(head, length - (LINE - 1)) as loop:
             line = self._fetch(read + loop.index, LINE)
-            if ahead:
-                (read + ahead + loop.index).prefetch()
+            self._prefetch(write + loop.index, read + loop.index, ahead)
             if self.kernel.stream:
                 (write + loop.index).stream(line, LINE)
             else:
@@ -61,41 +71,44 @@ class _CopyKernel:
         with code.when(loop.index < length):
             self._library_call(write + loop.index, read + loop.index, length - loop.index)
 
-    def _run(self, write: Value, read: Value, ahead: Value | None = None) -> None:
-        kind, run = self.kernel.kind, self.code.run
+    def _move(self, write: Value, read: Value, size: int, ahead: Ahead | None) -> None:
+        self._prefetch(write, read, ahead)
+        write.store(self._fetch(read, size))
+
+    def _run(self, write: Value, read: Value, ahead: Ahead | None) -> None:
+        code, kind, run = self.code, self.kernel.kind, self.code.run
         if kind in (Kind.EXACT, Kind.PAIR):
-            write.store(self._fetch(read, self.size))
+            self._move(write, read, self.size, ahead)
             if kind == Kind.PAIR:
-                (write + (run - self.size)).store(self._fetch(read + (run - self.size), self.size))
+                self._move(write + (run - self.size), read + (run - self.size), self.size, ahead)
         elif self.kernel.stream:
             self._lines(write, read, run, ahead)
-        elif kind == Kind.LONG:
-            with self.code.when(run > _LONGEST_INLINE):
-                self._library_call(write, read, run)
-            with self.code.when(run <= _LONGEST_INLINE):
-                for offset in self.code.range(0, run - LINE, LINE):
-                    if ahead:
-                        (read + ahead + offset).prefetch()
-                    (write + offset).store(self._fetch(read + offset, LINE))
-                (write + (run - LINE)).store(self._fetch(read + (run - LINE), LINE))
         else:
-            self._library_call(write, read, run)
+            inline = (run >= LINE) & (run <= _LONGEST_INLINE)
+            with code.when(inline.equals(0)):
+                self._library_call(write, read, run)
+            with code.when(inline):
+                for offset in code.range(0, run - LINE, LINE):
+                    self._move(write + offset, read + offset, LINE, ahead)
+                self._move(write + (run - LINE), read + (run - LINE), LINE, ahead)
 
-    def _runs(self, write: Value, read: Value, count: Value) -> None:
+    def _ahead(self, within: Ahead, block_bytes: Value) -> Ahead:
+        small = block_bytes <= _SMALL_BLOCK
+        return Ahead(*(near.where(small, far) for near, far in zip(within, self.code.next_block, strict=True)))
+
+    def _runs(self, write: Value, read: Value, count: Value, ahead: Ahead) -> None:
         """Moves `count` runs along axis 0."""
         code, inner = self.code, self.code.record.axis(0)
         done = code.i64(0)
-        runs_ahead = code.i64(_BYTES_AHEAD) // code.run + 1
-        read_ahead, write_ahead = inner.read * runs_ahead, inner.write * runs_ahead
         for unroll in (_UNROLL, 1) if self.size <= 16 and self.kernel.kind != Kind.LONG else (1,):
             with code.loop(done, count - (unroll - 1), write, read) as loop:
                 write, read = loop.state
                 if self.kernel.stream:  # the lines at a run's ends are shared, so they must be read first
-                    with code.when((write + write_ahead | code.run) & LINE - 1 > 0):
-                        (write + write_ahead).prefetch()
-                        (write + write_ahead + code.run).prefetch()
-                for _ in range(unroll):
-                    self._run(write, read, None if self.kernel.read == ZERO else read_ahead)
+                    with code.when((write + ahead.write | code.run) & LINE - 1 > 0):
+                        (write + ahead.write).prefetch()
+                        (write + ahead.write + code.run).prefetch()
+                for number in range(unroll):
+                    self._run(write, read, None if number else ahead)
                     write, read = write + inner.write, read + inner.read
                 loop.advance(loop.index + unroll, write, read)
             done, (write, read) = loop.index, loop.state

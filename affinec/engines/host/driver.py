@@ -1,7 +1,8 @@
 """The native loop over a table's records, and the view of a record that every kernel starts from.
 
-A kernel is `kernel(record, write, read, reads, record_bytes)`. It is given the addresses of the first element written
-and read, and for a sum an array of the first address of each term. The terms' records follow one another.
+A kernel is `kernel(record, write, read, reads, record_bytes, *ahead)`. It is given the addresses of the first element
+written and read, and for a sum an array of the first address of each term. The terms' records follow one another.
+`ahead` is the `Ahead` that leads to the next block.
 """
 
 from collections.abc import Iterator
@@ -17,6 +18,13 @@ _RECORDS_AHEAD, _LINES_AHEAD = 8, 4
 """The driver prefetches the first lines that a coming record reads, which no hardware could guess."""
 
 
+class Ahead(NamedTuple):
+    """How many bytes further on the memory is that is worth prefetching."""
+
+    write: Value
+    read: Value
+
+
 class Axis(NamedTuple):
     extent: Value
     write: Value
@@ -27,7 +35,7 @@ class Record:
     def __init__(self, address: Value) -> None:
         self.address = address
 
-    def __getitem__(self, word: int) -> Value:
+    def __getitem__(self, word: Value | int) -> Value:
         return (self.address + word * WORD).load()
 
     def axis(self, index: Value | int) -> Axis:
@@ -39,9 +47,10 @@ class KernelCode(Code):
     """A kernel that is being written."""
 
     def __init__(self, cpu: Cpu) -> None:
-        super().__init__(cpu, 5)
+        super().__init__(cpu, 7)
         self.record = Record(self.arguments[0])
-        self.write, self.read, self.reads, self.record_bytes = self.arguments[1:]
+        self.write, self.read, self.reads, self.record_bytes = self.arguments[1:5]
+        self.next_block = Ahead(*self.arguments[5:])
         self.run = self.record[rows.RUN]
 
     def bands(self) -> Iterator[tuple[Value, Value, Value]]:
@@ -54,15 +63,15 @@ class KernelCode(Code):
 
 
 def walker(cpu: Cpu) -> Code:
-    """`walk(record, write, reads, record_bytes, depth)` calls the kernel at each index of the outer axes below `depth`.
+    """`walk(record, write, reads, record_bytes, depth, *ahead)` calls the kernel along the outer axes below `depth`.
 
     It leaves `reads` as it was.
     """
-    code = Code(cpu, 5)
-    address, write, reads, record_bytes, depth = code.arguments
+    code = Code(cpu, 7)
+    address, write, reads, record_bytes, depth, *ahead = code.arguments
     record = Record(address)
     with code.when(depth <= 2):
-        code.call(record[rows.KERNEL], address, write, reads.load(), reads, record_bytes)
+        code.call(record[rows.KERNEL], address, write, reads.load(), reads, record_bytes, *ahead)
         code.leave()
     axis = record.axis(depth - 1)
 
@@ -72,7 +81,7 @@ def walker(cpu: Cpu) -> Code:
             slot.store(slot.load() + Record(address + term * record_bytes).axis(depth - 1).read * steps)
 
     for index in code.range(0, axis.extent):
-        code.call("entry", address, write + index * axis.write, reads, record_bytes, depth - 1)
+        code.call("entry", address, write + index * axis.write, reads, record_bytes, depth - 1, *ahead)
         move(1)
     move(axis.extent * -1)
     return code
@@ -99,7 +108,9 @@ def starter(cpu: Cpu, walk: int) -> Code:
         with code.when(coming < end):
             _prefetch_lines(read + Record(coming)[READ])
         reads.store(read + Record(bases)[READ])
-        code.call(code.i64(walk), address, write + Record(bases)[WRITE], reads, record_bytes, record[rows.DEPTH])
+        now, soon = Record(bases), Record((bases + rows.PAIR_BYTES).at_most(end - rows.PAIR_BYTES))
+        ahead = Ahead(soon[WRITE] - now[WRITE], soon[READ] - now[READ])
+        code.call(code.i64(walk), address, write + now[WRITE], reads, record_bytes, record[rows.DEPTH], *ahead)
     return code
 
 
@@ -113,7 +124,9 @@ def driver(cpu: Cpu) -> Code:
         rest = record[rows.REST]
         with code.when(rest.equals(0)):
             reads = address + rows.READ_AT * WORD
-            code.call(record[rows.KERNEL], address, record[rows.WRITE_AT], reads.load(), reads, record_bytes)
+            soon = Record((address + record_bytes).at_most(end - record_bytes))
+            ahead = Ahead(soon[rows.WRITE_AT] - record[rows.WRITE_AT], soon[rows.READ_AT] - reads.load())
+            code.call(record[rows.KERNEL], address, record[rows.WRITE_AT], reads.load(), reads, record_bytes, *ahead)
         with code.when(rest > 0):
             code.call(start, address, record_bytes)
     code.fence()
