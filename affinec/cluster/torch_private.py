@@ -5,6 +5,7 @@ Each function looks its names up when it is called, so a rename in one of torch'
 
 from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
+from types import MemberDescriptorType
 from typing import Any
 
 import torch
@@ -13,25 +14,14 @@ import torch.distributed as dist
 # Tensors
 
 
-def write_counts(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """How often autograd has seen each tensor, or a view of it, written. It raises for one made in inference mode."""
-    with torch._C.DisableTorchFunctionSubclass():  # or a subclass is asked in Python, which takes far longer
-        return [tensor._version for tensor in tensors]
+def write_count(tensor: torch.Tensor) -> int:
+    """How often autograd has seen the tensor, or a view of it, written. It is 0 for one made in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
-def form_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
-    """The check that `torch.compile` makes of its inputs. It takes as many values, and looks at all of them in C++.
-
-    It passes only tensors with the class, device, dtype, shape, strides, and negative and conjugate bits that these
-    have now, and does not look at addresses. It may fail for less, such as another `requires_grad` or inference mode.
-    None if torch has no such check, or if that fails on these very tensors, as it does where one is listed twice.
-    """
-    try:
-        guards: Any = torch._C._dynamo.guards  # this does not import `torch._dynamo`, which takes seconds
-        check = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        return check if check(*tensors) else None
-    except (AttributeError, TypeError):
-        return None
+def struct_address(value: Any) -> int:
+    """Where the C++ struct of a tensor or of a storage is."""
+    return value._cdata
 
 
 # DTensors
@@ -52,6 +42,11 @@ def local_tensors_of(values: list[Any]) -> list[Any]:
         return [value._local_tensor for value in values]
     except AttributeError:
         return list(map(local_tensor, values))
+
+
+def keeps_shard_in_slot(kind: type) -> bool:
+    """Whether the `local_tensor` of this class's objects is in one of its `__slots__`, as a DTensor's is."""
+    return isinstance(getattr(kind, "_local_tensor", None), MemberDescriptorType)
 
 
 def local_shards(value: Any) -> list[Any] | None:

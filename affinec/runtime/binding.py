@@ -87,7 +87,7 @@ class Holdings:
         read = series.buffers_of(
             np.append(series.bounds[whole], sent.member), np.append(series.count[whole], sent.count)
         )
-        return WriteCounts(self.memory.source, set(read.tolist()))
+        return WriteCounts(self.memory.source, read)
 
     @cached_property
     def target_writes(self) -> WriteCounts:

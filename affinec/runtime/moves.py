@@ -1,17 +1,17 @@
 """Tells which buffers are no longer where, or what, they were when they were bound.
 
-Every run asks, so torch looks at many buffers in one call. Only if it sees a change are those compared one by one.
+Every run asks, so native code looks at all buffers in one call. Only those that it flags are compared one by one.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
-from affinec.cluster.torch_private import form_guard, local_tensors_of
-
-_LOOKED_AT_ONCE = 128
-"""The look takes several passes, which are quick while the tensors' objects stay in the cache."""
+from affinec.cluster.torch_private import local_tensors_of
+from affinec.engines.host.dict_watch import DictWatch
+from affinec.runtime.tensor_structs import ChangeFlags, ShardSlots, form_start, object_array
 
 
 def _is_as_bound(tensor: Any, view: torch.Tensor, address: int) -> bool:
@@ -26,34 +26,35 @@ def _is_as_bound(tensor: Any, view: torch.Tensor, address: int) -> bool:
     return tensor.is_set_to(view) or (tensor.shape, tensor.stride()) == (view.shape, view.stride())
 
 
-class _Group:
-    """Buffers that are looked at in one call."""
+class _Lookup:
+    """The tensors that a mapping has under some names, at one moment."""
 
-    def __init__(self, names: list[str], tensors: list[torch.Tensor], views: list[torch.Tensor]) -> None:
-        self.names, self._views = names, views
-        self._addresses = list(map(torch.Tensor.data_ptr, views))
-        self._guard = form_guard(tensors)
+    def __init__(self, given: Mapping[str, Any], names: list[str], wrapped: bool) -> None:
+        self._items = DictWatch(given)
+        self._values = list(map(given.get, names))
+        tensors = local_tensors_of(self._values) if wrapped else self._values
+        self._shards = ShardSlots(self._values, tensors) if wrapped else None
+        self.tensors = object_array(tensors, len(names))
 
-    def moved(self, now: list[Any]) -> Sequence[int]:
-        """The positions in the group of those that have moved."""
-        if self._guard and self._guard(*now) and list(map(torch.Tensor.data_ptr, now)) == self._addresses:
-            return ()
-        moved = [at for at, same in enumerate(map(_is_as_bound, now, self._views, self._addresses)) if not same]
-        if self._guard and not moved:  # it has seen a harmless change, such as of `requires_grad`
-            self._guard = form_guard(now)
-        return moved
+    def still_holds(self, given: Mapping[str, Any]) -> bool:
+        return self._items.is_same(given) and (self._shards is None or self._shards.are_same())
 
 
 class MoveWatch:
     def __init__(self, names: list[str], tensors: list[torch.Tensor], views: list[torch.Tensor], wrapped: bool) -> None:
         """`views` remember each tensor as it is now. With `wrapped`, some are the shards of DTensors."""
-        parts = (slice(first, first + _LOOKED_AT_ONCE) for first in range(0, len(names), _LOOKED_AT_ONCE))
-        self._groups = [_Group(names[part], tensors[part], views[part]) for part in parts]
-        self._wrapped = wrapped
+        self._names, self._views, self._wrapped = names, views, wrapped
+        self._addresses = list(map(torch.Tensor.data_ptr, views))
+        self._flags = ChangeFlags(tensors, form_start())
+        self._lookup: _Lookup | None = None
 
     def moved(self, given: Mapping[str, Any]) -> Iterator[int]:
         """The positions in `names` of the buffers that have moved."""
-        for number, group in enumerate(self._groups):
-            values = list(map(given.get, group.names))
-            for at in group.moved(local_tensors_of(values) if self._wrapped else values):
-                yield number * _LOOKED_AT_ONCE + at
+        if self._lookup is None or not self._lookup.still_holds(given):
+            self._lookup = _Lookup(given, self._names, self._wrapped)
+        now = self._lookup.tensors
+        for at in np.flatnonzero(self._flags.look(now)).tolist():
+            if _is_as_bound(now[at], self._views[at], self._addresses[at]):
+                self._flags.clear(at, now[at])
+            else:
+                yield at

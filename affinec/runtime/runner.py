@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from affinec.cluster.control import Control
+from affinec.geometry.columns import Ints
 from affinec.live import LiveBuffers
 from affinec.program import ProgramIR
 from affinec.runtime.binding import Binding, Holdings
@@ -35,9 +36,9 @@ class RunRequest:
     full: bool
     fault: str | None
     source_writes: WriteCounts
-    counts: list[int] | None  # of those, unless nothing can write the source during the run
+    counts: Ints | None  # of those, unless nothing can write the source during the run
     copied: Future[None] | None = None  # with `snapshot=True`: is set once the source may change
-    target_counts: list[int] | None = None  # as a run without deltas begins to write the targets
+    target_counts: Ints | None = None  # as a run without deltas begins to write the targets
 
 
 class Runner:
@@ -190,7 +191,7 @@ class Runner:
         if self.versions:
             written = self.versions.look_for_writes()
         else:
-            written = writes.buffers_between(before, writes.counts()) if before else []
+            written = writes.buffers_between(before, writes.counts()) if before is not None else []
         if not (written := self.holdings.sole_targets(written)):
             return None
         name = self._program.plan.buffers[written[0]].name

@@ -5,54 +5,51 @@ keeps no count for tensors made in inference mode.
 """
 
 import contextlib
-import operator
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 
-from affinec.cluster.torch_private import local_shards, write_counts
+from affinec.cluster.torch_private import local_shards
+from affinec.geometry.columns import Ints, ints
 from affinec.runtime.buffers import Side
 from affinec.runtime.optimizer_steps import listen_to_steps, tell_listeners
+from affinec.runtime.tensor_structs import object_array, write_counts
 
 
 class WriteCounts:
-    def __init__(self, side: Side, buffers: Container[int] | None = None) -> None:
+    def __init__(self, side: Side, buffers: Ints | None = None) -> None:
         """Watches the buffers of these numbers, or all."""
+        numbers = ints([number for number, _, _ in side.held])
+        chosen = np.arange(len(numbers)) if buffers is None else np.flatnonzero(np.isin(numbers, buffers))
         # A DTensor and its shard each have a counter. A ShardedTensor has none, beside that of its shard.
-        watched = {
-            (number, id(tensor)): tensor
-            for (number, _, _), *tensors in zip(side.held, side.values, side.tensors, strict=True)
-            for tensor in tensors
-            if (buffers is None or number in buffers) and local_shards(tensor) is None and not tensor.is_inference()
-        }
-        self._numbers, self._tensors = [number for number, _ in watched], list(watched.values())
-        self._side = side
-        self._own: list[int] | None = None  # what to take from each counter
+        values, tensors = side.values, side.tensors
+        wrappers = [at for at in chosen.tolist() if values[at] is not tensors[at] and local_shards(values[at]) is None]
+        self._positions = np.append(chosen, ints(wrappers))  # in `side.held`
+        self._numbers = numbers[self._positions]
+        watched = [*map(tensors.__getitem__, chosen.tolist()), *map(values.__getitem__, wrappers)]
+        self._tensors, self._views = object_array(watched, len(watched)), side.views
+        self._own = np.zeros(len(watched), np.int64)  # what to take from each counter
         self._may_count_own = True
         listen_to_steps(self)
 
-    def counts(self) -> list[int]:
-        counts = write_counts(self._tensors)
-        return counts if self._own is None else list(map(operator.sub, counts, self._own))
+    def counts(self) -> Ints:
+        return write_counts(self._tensors) - self._own
 
     @cached_property
     def _storages(self) -> list[int]:
         """The address of the storage that each watched tensor was bound in."""
-        views = {number: view for (number, _, _), view in zip(self._side.held, self._side.views, strict=True)}
-        return [views[number].untyped_storage().data_ptr() for number in self._numbers]
+        return [self._views[at].untyped_storage().data_ptr() for at in self._positions.tolist()]
 
     def stepped(self, storages: set[int]) -> None:
         """Counts a write to the tensors in these storages."""
         if not storages.isdisjoint(self._storages):
-            own = self._own or [0] * len(self._tensors)
-            self._own = [count - (storage in storages) for count, storage in zip(own, self._storages, strict=True)]
+            self._own = self._own - ints([storage in storages for storage in self._storages])
 
-    def buffers_between(self, before: list[int], after: list[int]) -> list[int]:
+    def buffers_between(self, before: Ints, after: Ints) -> list[int]:
         """The numbers of the buffers that were written between two `counts`."""
-        if before == after:
-            return []
-        return sorted({number for number, one, other in zip(self._numbers, before, after, strict=True) if one != other})
+        return sorted(set(self._numbers[before != after].tolist()))
 
     @contextlib.contextmanager
     def own_write(self) -> Iterator[None]:
@@ -62,10 +59,10 @@ class WriteCounts:
             return
         before = self.counts()
         yield
-        if self.counts() == before:
+        if (self.counts() == before).all():
             self._may_count_own = False
         else:
-            self._own = list(map(operator.sub, write_counts(self._tensors), before))
+            self._own = write_counts(self._tensors) - before
 
 
 def count_write(tensors: Sequence[torch.Tensor]) -> None:

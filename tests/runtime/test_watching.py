@@ -1,13 +1,16 @@
 """What a run notices of its buffers: that they have moved, and that they were written."""
 
+import collections
+import random
 import threading
 
 import pytest
 import torch
 
 import affinec
+from affinec.cluster.torch_private import local_tensor
 from affinec.errors import TransferError
-from affinec.runtime import moves
+from affinec.runtime import moves, tensor_structs
 from affinec.runtime.buffers import Side
 from affinec.runtime.pipeline import Pipeline
 from affinec.runtime.writes import WriteCounts
@@ -17,8 +20,14 @@ from affinec.threads import others_may_write
 class Wrapper:
     """Holds its shard as a DTensor does."""
 
+    __slots__ = ("_local_tensor", "_spec")
+
     def __init__(self, local):
         self._local_tensor = local
+
+
+class WrapperWithoutSlots:
+    __init__ = Wrapper.__init__
 
 
 def program_for(names, dtype="f32"):
@@ -36,10 +45,13 @@ def weight():
     return torch.zeros(20)[:16].view(4, 4).data
 
 
-@pytest.fixture(params=["torch's guards", "public calls"])
+@pytest.fixture(params=["from the structs", "by asking torch"])
 def either_way(request, monkeypatch):
-    if request.param == "public calls":
-        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    if request.param == "by asking torch":
+        monkeypatch.setattr(tensor_structs, "_FORM_STARTS", ())
+    tensor_structs.form_start.cache_clear()
+    yield
+    tensor_structs.form_start.cache_clear()
 
 
 CHANGES = {
@@ -53,6 +65,8 @@ CHANGES = {
     "freed": lambda w: w.untyped_storage().resize_(0),
     "shared": lambda w: w.share_memory_(),
     "swapped": lambda w: torch.utils.swap_tensors(w, w.clone()),
+    "other storage": lambda w: w.set_(w.clone()),
+    "grown storage": lambda w: w.untyped_storage().resize_(1 << 20),
 }
 
 
@@ -85,9 +99,11 @@ def test_a_conjugate_view_has_moved_and_is_refused(either_way):
         Side(program, 0, "source", given)
 
 
-def test_a_new_shard_in_the_same_wrapper_is_seen(either_way):
-    value = Wrapper(weight())
-    side = source_of({"w": value})
+@pytest.mark.parametrize("wrapper", [Wrapper, WrapperWithoutSlots])
+def test_a_new_shard_in_the_same_wrapper_is_seen(either_way, wrapper):
+    value = wrapper(weight())
+    side = source_of({"v": weight(), "w": value})
+    assert side.moved() is None
     value._local_tensor = value._local_tensor.detach()
     assert side.moved() is None
     value._local_tensor.t_()
@@ -112,18 +128,101 @@ def test_all_that_moved_are_named_among_many():
     assert [buffer.name for _, buffer in side.moved_buffers()] == names
 
 
-def test_buffers_are_compared_one_by_one_only_after_a_change_and_then_once(monkeypatch):
+def test_buffers_are_compared_one_by_one_only_after_a_change(monkeypatch):
     given, compared, compare = {"w": weight()}, [], moves._is_as_bound
     side = source_of(given)
     monkeypatch.setattr(moves, "_is_as_bound", lambda *args: compared.append(1) or compare(*args))
     given["w"].add_(1)
     assert (side.moved(), compared) == (None, [])
-    given["w"].requires_grad_()
-    assert (side.moved(), side.moved(), compared) == (None, None, [1])
+    given["w"] = given["w"].detach().requires_grad_()
+    assert side.moved() is None
+    given["w"] = torch.nn.Parameter(given["w"])
+    assert [side.moved(), side.moved()] == [None, None]
+    assert compared
+    compared.clear()
+    assert (side.moved(), compared) == (None, [])
     with torch.inference_mode():
         assert side.moved() is None
         given["w"] = given["w"].t()
         assert side.moved() == "w"
+
+
+def test_this_torch_has_the_structs_that_are_expected():
+    """Otherwise all is still right, but each run is slower."""
+    assert tensor_structs.form_start() is not None
+
+
+def test_a_change_that_comes_back_under_another_class_is_seen(either_way):
+    given = {"w": (w := weight())}
+    side, found = source_of(given), []
+    for given["w"] in (w.t(), torch.nn.Parameter(w), torch.nn.Parameter(w.t()), w, w.t()):
+        found.append(side.moved())
+    assert found == ["w", None, "w", None, "w"]
+
+
+def test_a_change_is_seen_in_a_tensor_with_many_axes(either_way):
+    w = torch.zeros([2] * 7)
+    watch = moves.MoveWatch(["w"], [w], [w.detach()], wrapped=False)
+    assert list(watch.moved({"w": w})) == []
+    assert list(watch.moved({"w": w.transpose_(5, 6)})) == [0]
+
+
+def test_a_target_that_is_copied_on_write_leaves_its_clone_alone(either_way):
+    target = {"w": weight()}
+    with affinec.prepare(program_for("w"), {"w": weight() + 1}, target) as transfer:
+        clone = torch._lazy_clone(target["w"])
+        with pytest.raises(TransferError, match="`w` has moved"):
+            transfer.run()
+    assert not clone.any()
+
+
+class Redirecting(dict):
+    other = None
+
+    def get(self, name):
+        return super().get(name) if self.other is None else self.other
+
+
+def test_a_dict_that_gives_other_values_than_it_stores_is_asked_each_time():
+    side = source_of(given := Redirecting(w=weight()))
+    assert side.moved() is None
+    given.other = weight()
+    assert side.moved() == "w"
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.UserDict])
+@pytest.mark.parametrize("seed", range(4))
+def test_random_changes_are_seen_as_by_comparing_each_buffer(kind, seed):
+    rng, names = random.Random(seed), list("abcde")
+    bound = {name: weight() for name in names}
+    given = kind({name: Wrapper(w.detach()) if name < "c" else w.detach() for name, w in bound.items()})
+    side = source_of(given)
+    views = [torch.Tensor.detach, torch.nn.Parameter, torch.Tensor.t, torch.Tensor.clone, lambda w: w[:2]]
+    for _ in range(300):
+        name = rng.choice(names)
+        new, action = (
+            rng.choice(views)(bound[name]).detach() if rng.random() < 0.5 else bound[name].data,
+            rng.randrange(5),
+        )
+        if action == 0:
+            given.pop(name, None)
+        elif action == 1 or name not in given:
+            given[name] = Wrapper(new) if name < "c" else rng.choice(views[:2])(new)
+        elif action == 2:
+            local_tensor(given[name]).data = new
+        elif action == 3 and name < "c":
+            given[name]._local_tensor = new
+        now = {name: local_tensor(given.get(name)) for name in names}
+        expected = [name for name, w in now.items() if w is None or not w.is_set_to(bound[name])]
+        assert [buffer.name for _, buffer in side.moved_buffers()] == expected
+
+
+def test_write_counts_are_torchs(either_way):
+    with torch.inference_mode():
+        uncounted = weight()
+    tensors = [weight(), uncounted, (w := weight().add_(1).add_(1)), w[0], w.data]
+    counts = tensor_structs.write_counts(tensor_structs.object_array(tensors, 5))
+    assert counts.tolist() == [0, 0, 2, 2, 0]
 
 
 def test_writes_are_counted_but_for_the_transfers_own():
@@ -173,4 +272,4 @@ def test_a_step_counts_with_a_closure_and_not_for_a_run_that_its_hook_starts():
     optimizer.register_step_post_hook(lambda *_: seen.append(writes.counts()))
     before = writes.counts()
     optimizer.step(lambda: parameter.sum().backward())
-    assert before != seen[0] == writes.counts()
+    assert before.tolist() != seen[0].tolist() == writes.counts().tolist()

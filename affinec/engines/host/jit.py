@@ -73,7 +73,7 @@ class Value:
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__, __floordiv__ = _operator("shl"), _operator("lshr"), _operator("udiv")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    equals = _comparison("==")
+    equals, differs = _comparison("=="), _comparison("!=")
 
     def like(self, other: Value | float) -> Value:
         """A number as a constant of this type, or a value as it is."""

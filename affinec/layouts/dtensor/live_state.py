@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from affinec.engines.host.dict_watch import DictWatch
 from affinec.errors import InvalidMapError, StaleWeightsWarning, first_few
 from affinec.layouts.dtensor.describe import is_plain_tensor, local_tensors, placed_as
 from affinec.layouts.dtensor.modules import ModuleReader
@@ -36,6 +37,7 @@ class LiveState(LiveBuffers):
         self._keys: list[str] | None = None
         self._names: dict[str, str] = {}  # by key
         self._values: list[Any] = []  # by key, in order
+        self._items: DictWatch | None = None  # of the state dict that those are from
         self._prepared_as: dict[str, Hashable] = {}  # the first placement of each name whose value has been replaced
         self._tensors: dict[str, torch.Tensor] | None = None
         self._watch: OwnerWatch | None = None
@@ -56,22 +58,30 @@ class LiveState(LiveBuffers):
 
     def read(self) -> None:
         state, first = self._state_dict(), self._keys is None
-        keys, values, self._tensors = list(state), list(state.values()), None
-        renamed = keys != self._keys
-        if renamed:
-            self._name(keys, state)
-        self._has_same_values = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        if renamed or not self._has_same_values:
-            self._values = []  # so that a refusal is repeated
-            named = {name: state[key] for key, name in self._names.items()}
-            self._check_placements(named)
-            self.update(named)
-            self._values, self._watch = values, None
+        self._tensors = None
+        self._has_same_values = self._items is not None and self._items.is_same(state)
+        if not self._has_same_values:
+            self._take(state)
         if first and not self._readers:  # a function too may return the same old state dict each time
             self._watch = OwnerWatch(self.tensors())
         elif self._watch and (left := self._watch.left_behind(self.tensors)):
             self._watch = None
             self._warn(f"its model no longer holds the memory of {first_few([f'`{name}`' for name in left], 3)}")
+
+    def _take(self, state: Mapping[str, Any]) -> None:
+        self._items = None  # so that a refusal is repeated
+        items, keys, values = DictWatch(state), list(state), list(state.values())
+        renamed = keys != self._keys
+        if renamed:
+            self._name(keys, state)
+        self._has_same_values = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
+        if renamed or not self._has_same_values:
+            self._values = []  # likewise
+            named = {name: state[key] for key, name in self._names.items()}
+            self._check_placements(named)
+            self.update(named)
+            self._values, self._watch = values, None
+        self._items = items
 
     def watch_owners(self) -> None:
         """Call it once the first transfer is prepared."""
