@@ -4,14 +4,16 @@ What several buffers share is stored once, by content, so equal layouts give equ
 Places in a spec's text are left out.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from fractions import Fraction
 from functools import cache
+from itertools import count
 from typing import Any
 
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import Ints
 from affinec.ir.dtypes import DType
+from affinec.ir.json_text import EncodedList, items_text, quoted
 from affinec.ir.layout import ONE, Buffer, LayoutIR, Part, Pieces, Shape, Spread, Tensor
 from affinec.ir.plan import Batch, Plan, Storage, Template
 from affinec.ir.quantization import Derivation
@@ -19,8 +21,15 @@ from affinec.ir.quantization import Derivation
 _DTYPE_NAMES: dict[DType | None, str | None] = {None: None} | {dtype: dtype.name for dtype in DType}
 
 
-def _ratio(scale: Fraction) -> tuple[int, int]:
-    return (1, 1) if scale is ONE else scale.as_integer_ratio()
+class _TensorList:
+    """The stored form of a layout's tensors."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        form = cache(lambda dtype, shape: items_text(_DTYPE_NAMES[dtype], shape))
+        rows = [f"[{quoted(name)},{form(dtype, shape)}]" for name, dtype, shape, _, _ in tensors.values()]
+        self.rows = EncodedList.of(rows)
+        self.numbers = dict(zip(tensors, count()))
+        self.derived = {tensor.name: tensor.derived.stored() for tensor in tensors.values() if tensor.derived}
 
 
 def _dtype(name: str | None) -> DType | None:
@@ -34,7 +43,6 @@ class Writer:
         self.arrays: list[Ints] = []
         self.shared: list[Any] = []
         self._numbers: dict[Hashable, int] = {}
-        self._shapes: dict[int, int] = {}
 
     def array(self, array: Ints) -> int:
         self.arrays.append(array)
@@ -56,42 +64,43 @@ class Writer:
         return self._share(("spread", spread.key), lambda: [self.array(spread.ranks), self.array(spread.variants)])
 
     def _shape_list(self, shapes: tuple[Shape, ...]) -> int:
-        if id(shapes) not in self._shapes:
-            self._shapes[id(shapes)] = self._share(("shapes", shapes), lambda: shapes)
-        return self._shapes[id(shapes)]
+        return self._share(("shapes", shapes), lambda: shapes)
 
     def storage(self, storage: Storage) -> list[Any]:
         stored = [_DTYPE_NAMES[storage.dtype], storage.scale.as_integer_ratio(), storage.partial]
         return [*stored, True] if storage.computed else stored
 
-    def layout(self, layout: LayoutIR) -> dict[str, Any]:
-        tensors = tuple([(t.name, _DTYPE_NAMES[t.dtype], t.shape) for t in layout.tensors.values()])
-        numbers = {name: number for number, name in enumerate(layout.tensors)}
-        # There are few of these objects, however many buffers have them.
-        spread_number, pieces_number = cache(self._spread), cache(self._pieces)
-        buffers = [
-            (
-                name,
-                _DTYPE_NAMES[dtype],
-                spread_number(spread),
-                self._shape_list(shapes),
-                [
-                    (numbers[tensor], pieces_number(pieces), base, _ratio(scale), partial)
-                    for tensor, pieces, base, scale, partial in parts
-                ],
-                padding and pieces_number(padding),
-            )
-            for name, dtype, spread, shapes, parts, padding, _ in layout.buffers
-        ]
-        derived = {t.name: t.derived.stored() for t in layout.tensors.values() if t.derived}
-        return ({"derived": derived} if derived else {}) | {
+    def _layout(self, layout: LayoutIR, tensors: _TensorList) -> dict[str, Any]:
+        buffers = self._buffers(layout.buffers, tensors.numbers)
+        return ({"derived": tensors.derived} if tensors.derived else {}) | {
             "name": layout.name,
             "mesh": layout.mesh,
             "processes": layout.processes,
-            "tensors": self._share(("tensors", tensors), lambda: tensors),
+            "tensors": self._share(("tensors", tensors.rows), lambda: tensors.rows),
             "buffers": buffers,
             "drops": layout.drops,
         }
+
+    def _buffers(self, buffers: Sequence[Buffer], numbers: dict[str, int]) -> EncodedList:
+        """Each is `[name, dtype, spread, shapes, parts, padding]`, and a part `[tensor, pieces, base, scale, partial]`.
+
+        There are few distinct objects among all these, so the text for each is made once. That goes by `id` where an
+        object is slow to hash.
+        """
+        forms: dict[Hashable, str] = {}
+        endings: dict[Hashable, str] = {}  # of parts
+        encoding, pieces_number, rows = cache(items_text), cache(self._pieces), []
+        for name, dtype, spread, shapes, parts, padding, _ in buffers:
+            if (form := forms.get(key := (dtype, spread, id(shapes)))) is None:
+                form = forms[key] = items_text(_DTYPE_NAMES[dtype], self._spread(spread), self._shape_list(shapes))
+            texts = []
+            for tensor, pieces, base, scale, partial in parts:
+                if (ending := endings.get(how := (pieces, base, id(scale), partial))) is None:
+                    ending = f"{pieces_number(pieces)},{base},{encoding(scale.as_integer_ratio(), partial)}"
+                    endings[how] = ending
+                texts.append(f"[{numbers[tensor]},{ending}]")
+            rows.append(f"[{quoted(name)},{form},[{','.join(texts)}],{pieces_number(padding) if padding else 'null'}]")
+        return EncodedList.of(rows)
 
     def _template(self, template: Template) -> dict[str, Any]:
         members = (template.bounds, template.use, template.variant, template.offset, template.strides)
@@ -107,7 +116,11 @@ class Writer:
         return [template, self.array(batch.tensors), self.array(batch.buffers), self.array(batch.bases)]
 
     def plan(self, plan: Plan) -> dict[str, Any]:
-        source, target = self.layout(plan.source), self.layout(plan.target)
+        tensors = _TensorList(plan.source.tensors)
+        source = self._layout(plan.source, tensors)
+        if plan.target.tensors is not plan.source.tensors:
+            tensors = _TensorList(plan.target.tensors)
+        target = self._layout(plan.target, tensors)
         return {"source": source, "target": target, "batches": [self._batch(batch) for batch in plan.batches]}
 
 

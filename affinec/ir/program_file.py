@@ -18,6 +18,7 @@ from affinec.geometry.meter import within_memory
 from affinec.ir.budget import StagingBudget, TransferEndpoints
 from affinec.ir.codec import Reader, Writer
 from affinec.ir.dtypes import COPY_ONLY
+from affinec.ir.json_text import json_bytes
 from affinec.ir.plan import Plan
 from affinec.ir.schedule import Flows, Links, Routes, Schedule, place
 from affinec.ir.topology import Topology, topology_from_json, topology_to_json
@@ -78,14 +79,15 @@ def _body(contents: Contents) -> bytes:
     packed = [_packed(array) for array in writer.arrays]
     header["shared"] = writer.shared
     header["arrays"] = [[each.itemsize, *array.shape] for each, array in zip(packed, writer.arrays, strict=True)]
-    text = json.dumps(header, separators=(",", ":"), sort_keys=True, check_circular=False).encode()
+    text = json_bytes(header)
     return b"".join([_COUNT.pack(len(text)), text, *(each.data for each in packed)])
 
 
 def _version(contents: Contents) -> int:
     """The lowest that can hold a program, so that earlier releases read what they can."""
-    layouts = contents[0].source, contents[0].target
-    return 2 if any(t.derived or t.dtype in COPY_ONLY for layout in layouts for t in layout.tensors.values()) else 1
+    source, target = contents[0].source.tensors, contents[0].target.tensors
+    tensors = source.values() if target is source else [*source.values(), *target.values()]
+    return 2 if any(tensor.derived or tensor.dtype in COPY_ONLY for tensor in tensors) else 1
 
 
 def _digest(body: bytes, version: int) -> bytes:

@@ -1,8 +1,10 @@
 import hashlib
+import json
 import os
 import struct
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,25 @@ def test_a_saved_program_is_the_same_program(tmp_path):
         loaded.save(tmp_path / "b")
         assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes() and loaded.digest == program.digest
         assert list(schedule_text(loaded)) == list(schedule_text(program)) and not faults_of(loaded, samples)
+
+
+def test_a_program_is_encoded_as_the_first_release_encodes_it(tmp_path):
+    Program.load(VERSION_1 / "all.aprog").save(tmp_path / "again")
+    assert Program.load(tmp_path / "again").digest == "f369d485eafa386e6d55a9b7e8ca418dc5cc6ce5605a090ff92c6484d55299cb"
+
+
+def test_the_header_is_what_json_would_write_whatever_the_names(tmp_path):
+    spec = """
+    for name in ["é 😀", "a,b]", "null"] { tensor "{name}" : f32[4, 2] }
+    layout a on mesh(r = 2) { for t in tensors("*") { "{t}" = split(t, 0, r) } }
+    layout b on mesh(r = 1) { for t in tensors("*") { "[{t}" = t } }
+    reshard a -> b
+    """
+    compiled(spec)[0].save(tmp_path / "odd")
+    body = zlib.decompress((tmp_path / "odd").read_bytes()[struct.calcsize("<8sIQQ32s") :])
+    text = body[8 : 8 + int.from_bytes(body[:8], "little")].decode()
+    assert text == json.dumps(json.loads(text), sort_keys=True, separators=(",", ":"))
+    assert [buffer.name for buffer in Program.load(tmp_path / "odd").target.buffers] == ["[é 😀", "[a,b]", "[null"]
 
 
 def test_the_same_spec_gives_the_same_bytes_wherever_and_however_it_is_written(tmp_path):
