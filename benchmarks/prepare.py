@@ -156,9 +156,18 @@ def measure(workload: Workload, layers: int | None) -> dict[str, float]:
         start = time.process_time()
         _ = program.digest  # the first thing that `prepare` asks for
         digest = time.process_time() - start
-        with affinec.prepare(program, target=target, transport="gloo"):
+        with affinec.prepare(program, target=target, transport="gloo") as transfer:
             times = {"seconds": time.process_time() - start, "digest": digest}
-            return times | {"peak": resident_bytes("VmHWM") - before, "kept": settled() - before}
+            memory = {"peak": resident_bytes("VmHWM") - before, "kept": settled() - before}
+            return times | memory | table_figures(transfer)
+
+
+def table_figures(transfer: Any) -> dict[str, float]:
+    if not hasattr(transfer, "_runner"):  # the first release does not tell the size of its tables
+        return {}
+    binding = transfer._runner.binding
+    tables = binding.pack, binding.unpack, binding.local, *binding.last
+    return {"tables": sum(each.nbytes for each in tables), "messages": len(transfer._wiring.steps.step)}
 
 
 def measured_in(tree: Path, name: str, layers: int | None) -> dict[str, float]:
@@ -180,6 +189,7 @@ def rows_for(title: str, ours: dict[str, float], base: dict[str, float] | None) 
         beside = [show(value(base)), f"{value(base) / value(ours):.1f}x"] if base else ["", ""]
         yield [title, figure, show(value(ours)), *beside]
         title = ""
+    yield ["", f"copy tables, for {ours['messages']:,.0f} messages", f"{ours['tables'] / MIB:.1f} MiB", "", ""]
 
 
 def mebibytes(nbytes: float) -> str:
