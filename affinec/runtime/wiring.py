@@ -168,9 +168,9 @@ class Wiring:
             address = np.where(placed, address, offset + arena.data_ptr())
             binding = make_binding(holdings, steps, self.devices, ~direct, address, arena.data_ptr())
 
-        @cache  # a link's many messages take turns in a few slots
-        def slot(peer: int, start: int, nbytes: int) -> MessageBuffer:
-            return MessageBuffer(peer, arena[start : start + nbytes])
+        @cache  # many messages take turns in a few slots
+        def slot(start: int, nbytes: int) -> torch.Tensor:
+            return arena[start : start + nbytes]
 
         def buffers(chosen: Bools) -> list[list[MessageBuffer]]:
             by_step: list[list[MessageBuffer]] = [[] for _ in range(len(steps))]
@@ -179,9 +179,7 @@ class Wiring:
             rows = rows[np.argsort((steps.peer[rows] - self._control.process) % self._control.size)]
             columns = steps.step, steps.peer, direct, offset, steps.nbytes
             for row, step, peer, is_direct, start, nbytes in rows_of(rows, *(column[rows] for column in columns)):
-                by_step[step].append(
-                    MessageBuffer(peer, runs.bytes_of(row)) if is_direct else slot(peer, start, nbytes)
-                )
+                by_step[step].append(MessageBuffer(peer, runs.bytes_of(row) if is_direct else slot(start, nbytes)))
                 self._control.tick()
             return by_step
 

@@ -213,7 +213,7 @@ class Rows:
             bases = self.bases.ctypes.data + self.first_base * PAIR_BYTES
             words += [factor, self.terms, depth, band, self.times, bases, np.zeros_like(band)]
             words += [word for axis in axes.swapaxes(0, 1) for word in axis]
-        return np.array(words, dtype=np.int64).T.copy()
+        return np.stack(words, axis=1, dtype=np.int64)
 
     def _gains_by_streaming(self, axes: Ints, width: Ints, kind: Ints) -> Bools:
         low_bits = np.bitwise_or.reduce(axes[WRITE_STRIDE] * (axes[EXTENT] > 1), axis=0) | self.write_at | width
