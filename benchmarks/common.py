@@ -18,6 +18,10 @@ def medians(sides: Mapping[str, Callable[[], object]], repeats: int = 7, warmups
     return {name: statistics.median(times[warmups:]) for name, times in samples.items()}
 
 
+def median_of(runs: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
 def duration(seconds: float) -> str:
     """Seconds in a unit that suits them, such as `12.3 ms`."""
     unit, name = (1.0, "s") if seconds >= 1 else (1e-3, "ms") if seconds >= 1e-3 else (1e-6, "us")

@@ -18,16 +18,15 @@ import json
 import math
 import mmap
 import os
-import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-from common import duration, print_table
+from common import duration, median_of, print_table
 
 MIB = 1 << 20
 _MAP_NORESERVE = 0x4000
@@ -173,10 +172,6 @@ def table_figures(transfer: Any) -> dict[str, float]:
 def measured_in(tree: Path, name: str, layers: int | None) -> dict[str, float]:
     command = [sys.executable, str(Path(__file__).resolve()), "--measure-this-tree", "--layers", str(layers or 0), name]
     return json.loads(subprocess.check_output(command, cwd=tree, env=os.environ | {"PYTHONPATH": str(tree)}))
-
-
-def median_of(runs: Sequence[dict[str, float]]) -> dict[str, float]:
-    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
 
 def rows_for(title: str, ours: dict[str, float], base: dict[str, float] | None) -> Iterator[list[str]]:

@@ -1,6 +1,6 @@
 """Times `prepare_state_dicts` on very many DTensors, beside an earlier commit.
 
-    python benchmarks/state_dicts.py [--base TREE] [--tensors 15000]
+    python benchmarks/state_dicts.py [--base TREE] [--tensors 15000] [--repeats N]
 
 TREE is a checkout of the commit to compare with. Two processes move small tensors from row shards to column shards.
 Then process 0 alone hears from simulated peers that all hold the same tensors, and its peak memory is measured.
@@ -24,7 +24,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from common import duration, print_table
+from common import duration, median_of, print_table
 from group import together
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -119,6 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--base", type=Path)
     parser.add_argument("--tensors", type=int, default=15000)
+    parser.add_argument("--repeats", type=int, default=3, help="how often the two commits take turns")
     parser.add_argument("--time-this-tree", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.time_this_tree:
@@ -127,8 +128,10 @@ def main() -> None:
         print(json.dumps(launch(time_transfer, 2, options.tensors)[0]))
         return
 
-    ours = times_of(Path(__file__).parents[1], options.tensors)
-    base = times_of(options.base.resolve(), options.tensors) if options.base else {}
+    trees = [Path(__file__).resolve().parents[1], *([options.base.resolve()] if options.base else [])]
+    runs = [[times_of(tree, options.tensors) for tree in trees] for _ in range(options.repeats)]
+    ours, *others = map(median_of, zip(*runs, strict=True))
+    base = others[0] if others else {}
     rows = []
     for step, seconds in ours.items():
         beside = [f"{duration(base[step])} at the base", f"{base[step] / seconds:.1f}x as fast"] if base else ["", ""]
