@@ -87,19 +87,21 @@ class Writer:
         There are few distinct objects among all these, so the text for each is made once. That goes by `id` where an
         object is slow to hash.
         """
-        forms: dict[Hashable, str] = {}
-        endings: dict[Hashable, str] = {}  # of parts
-        encoding, pieces_number, rows = cache(items_text), cache(self._pieces), []
+        buffer_fields: dict[Hashable, str] = {}  # the text of a dtype, a spread and shapes
+        part_fields: dict[Hashable, str] = {}  # the text of all that follows a part's tensor
+        text_of, pieces_number, rows = cache(items_text), cache(self._pieces), []
         for name, dtype, spread, shapes, parts, padding, _ in buffers:
-            if (form := forms.get(key := (dtype, spread, id(shapes)))) is None:
-                form = forms[key] = items_text(_DTYPE_NAMES[dtype], self._spread(spread), self._shape_list(shapes))
-            texts = []
+            if (fields := buffer_fields.get(key := (dtype, spread, id(shapes)))) is None:
+                fields = items_text(_DTYPE_NAMES[dtype], self._spread(spread), self._shape_list(shapes))
+                buffer_fields[key] = fields
+            part_texts = []
             for tensor, pieces, base, scale, partial in parts:
-                if (ending := endings.get(how := (pieces, base, id(scale), partial))) is None:
-                    ending = f"{pieces_number(pieces)},{base},{encoding(scale.as_integer_ratio(), partial)}"
-                    endings[how] = ending
-                texts.append(f"[{numbers[tensor]},{ending}]")
-            rows.append(f"[{quoted(name)},{form},[{','.join(texts)}],{pieces_number(padding) if padding else 'null'}]")
+                if (rest := part_fields.get(part_key := (pieces, base, id(scale), partial))) is None:
+                    rest = f"{pieces_number(pieces)},{base},{text_of(scale.as_integer_ratio(), partial)}"
+                    part_fields[part_key] = rest
+                part_texts.append(f"[{numbers[tensor]},{rest}]")
+            padding_text = pieces_number(padding) if padding else "null"
+            rows.append(f"[{quoted(name)},{fields},[{','.join(part_texts)}],{padding_text}]")
         return EncodedList.of(rows)
 
     def _template(self, template: Template) -> dict[str, Any]:

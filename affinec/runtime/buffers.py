@@ -22,6 +22,7 @@ from affinec.lower.spaces import AddressSpace
 from affinec.program import ProgramIR
 from affinec.runtime import devices
 from affinec.runtime.moves import MoveWatch
+from affinec.runtime.tensor_structs import is_tensor
 
 _SHOWN = 5
 
@@ -51,7 +52,7 @@ def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def buffer_fault(tensor: Any, buffer: Buffer, variant: int, written: bool) -> str | None:
-    if not isinstance(tensor, torch.Tensor):
+    if not is_tensor(tensor):
         return f"is a {type(tensor).__name__}, not a tensor"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
         return "is not a plain strided tensor"
@@ -99,10 +100,9 @@ class Side:
         self._names = [buffer.name for _, buffer, _ in self.held]
         self.values: list[Any] = list(compress(values, has_elements))
         self.tensors: list[torch.Tensor] = list(compress(tensors, has_elements))
-        # These keep the memory alive, and remember where each buffer was.
-        self.views = [tensor.detach() for tensor in self.tensors]
         wrapped = any(map(operator.is_not, self.values, self.tensors))
-        self._watch = MoveWatch(self._names, self.tensors, self.views, wrapped)
+        self._watch = MoveWatch(self._names, self.tensors, wrapped)
+        self.views = self._watch.views
         self.device = self._one_device()
 
     def _check(self, rank: int | None, held: list[tuple[int, Buffer, int]], tensors: list[Any]) -> None:

@@ -3,7 +3,8 @@
 Every run asks, so native code looks at all buffers in one call. Only those that it flags are compared one by one.
 """
 
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,14 @@ import torch
 
 from affinec.cluster.torch_private import local_tensors_of
 from affinec.engines.host.dict_watch import DictWatch
-from affinec.runtime.tensor_structs import ChangeFlags, ShardSlots, form_start, object_array
+from affinec.runtime.shard_slots import ShardSlots
+from affinec.runtime.tensor_structs import ChangeFlags, Objects, find_form_start, is_tensor
 
 
 def _is_as_bound(tensor: Any, view: torch.Tensor, address: int) -> bool:
     """The address counts beside the view, as their storage can get new memory."""
     try:
-        if not isinstance(tensor, torch.Tensor) or tensor.data_ptr() != address:
+        if not is_tensor(tensor) or tensor.data_ptr() != address:
             return False
     except RuntimeError:  # it has no storage
         return False
@@ -34,27 +36,38 @@ class _Lookup:
         self._values = list(map(given.get, names))
         tensors = local_tensors_of(self._values) if wrapped else self._values
         self._shards = ShardSlots(self._values, tensors) if wrapped else None
-        self.tensors = object_array(tensors, len(names))
+        self.tensors = Objects(tensors)
 
     def still_holds(self, given: Mapping[str, Any]) -> bool:
         return self._items.is_same(given) and (self._shards is None or self._shards.are_same())
 
 
 class MoveWatch:
-    def __init__(self, names: list[str], tensors: list[torch.Tensor], views: list[torch.Tensor], wrapped: bool) -> None:
-        """`views` remember each tensor as it is now. With `wrapped`, some are the shards of DTensors."""
-        self._names, self._views, self._wrapped = names, views, wrapped
-        self._addresses = list(map(torch.Tensor.data_ptr, views))
-        self._flags = ChangeFlags(tensors, form_start())
-        self._lookup: _Lookup | None = None
+    """Asking torch about a tensor may change it: its address ends a copy on write. So a look follows all asking."""
 
-    def moved(self, given: Mapping[str, Any]) -> Iterator[int]:
+    def __init__(self, names: list[str], tensors: list[torch.Tensor], wrapped: bool) -> None:
+        """With `wrapped`, some of the tensors are the shards of DTensors."""
+        self._names, self._wrapped, now = names, wrapped, Objects(tensors)
+        self._flags = ChangeFlags(now, find_form_start())
+        self.views = [tensor.detach() for tensor in tensors]
+        """These keep the memory alive, and remember where each buffer was."""
+        self._addresses = list(map(torch.Tensor.data_ptr, self.views))
+        self._flags.look(now)
+        self._lookup: _Lookup | None = None
+        self._lock = threading.Lock()  # or one thread could clear a flag that another's look has just set
+
+    def moved(self, given: Mapping[str, Any]) -> list[int]:
         """The positions in `names` of the buffers that have moved."""
-        if self._lookup is None or not self._lookup.still_holds(given):
-            self._lookup = _Lookup(given, self._names, self._wrapped)
-        now = self._lookup.tensors
-        for at in np.flatnonzero(self._flags.look(now)).tolist():
-            if _is_as_bound(now[at], self._views[at], self._addresses[at]):
-                self._flags.clear(at, now[at])
-            else:
-                yield at
+        with self._lock:
+            if self._lookup is None or not self._lookup.still_holds(given):
+                self._lookup = _Lookup(given, self._names, self._wrapped)
+            now, moved = self._lookup.tensors, []
+            flagged = np.flatnonzero(self._flags.look(now)).tolist()
+            for at in flagged:
+                if _is_as_bound(now.values[at], self.views[at], self._addresses[at]):
+                    self._flags.clear(at, now.values[at])
+                else:
+                    moved.append(at)
+            if flagged:
+                self._flags.look(now)
+            return moved

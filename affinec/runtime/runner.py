@@ -209,9 +209,9 @@ class Runner:
         with holdings.source_writes.own_write():
             if self.versions:
                 with holdings.target_writes.own_write():
-                    torch.autograd.graph.increment_version(holdings.memory.target.tensors)
+                    torch.autograd.graph.increment_version(holdings.memory.target.views)
             else:
-                torch.autograd.graph.increment_version(holdings.memory.target.tensors)
+                torch.autograd.graph.increment_version(holdings.memory.target.views)
 
     def _finish(self, request: RunRequest, verify: bool) -> tuple[Any, ...]:
         """Returns what `verify` has found."""

@@ -5,28 +5,24 @@
                                                 ->  VersionCounter: how often it was written
 
 Torch does not promise this layout. So it is tried on sample tensors first, and if it does not fit, torch is asked after
-all. The native code holds the GIL, and never writes to a struct.
+all. The native code never writes to a struct. It holds the GIL, which keeps the Python objects as they are.
 """
 
 import ctypes
 import math
 from collections.abc import Callable, Iterable
 from functools import cache
-from itertools import compress
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from affinec.cluster.torch_private import keeps_shard_in_slot, local_tensor, struct_address, write_count
+from affinec.cluster.torch_private import struct_address, write_count
 from affinec.engines.host.driver import WORD, Record
 from affinec.engines.host.engine import native_function
 from affinec.engines.host.jit import I8, I32, I64, Code, Cpu, Value
 from affinec.engines.host.rows import LINE
 from affinec.geometry.columns import Bools, Ints, ints
-
-Objects = NDArray[np.object_]
 
 # The words of each struct, as in torch's python_variable.h, TensorImpl.h and StorageImpl.h.
 _CLASS, _IMPL = 1, 2  # of the Python object
@@ -43,11 +39,20 @@ _SEEN_MEMORY = _SEEN_FORM + _FORM_WORDS
 _ROW_WORDS = _SEEN_MEMORY + _MEMORY_WORDS
 
 _TENSORS_AHEAD = 8
+_IMPL_LINES = 4  # the cache lines that a TensorImpl may touch
 
 
-def object_array(values: Iterable[object], count: int) -> Objects:
-    """To native code, it is the addresses of the values."""
-    return np.fromiter(values, object, count)
+def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether it has a tensor's structs. `isinstance` would also pass a proxy."""
+    return issubclass(type(value), torch.Tensor)
+
+
+class Objects:
+    """Values, and their addresses for native code. An array of objects would hide them from the garbage collector."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.values = tuple(values)
+        self.addresses = np.fromiter(map(id, self.values), np.int64, len(self.values))
 
 
 def _look_kernel(cpu: Cpu) -> Code:
@@ -57,11 +62,9 @@ def _look_kernel(cpu: Cpu) -> Code:
     for number in code.range(0, count):
         coming = (number + _TENSORS_AHEAD).at_most(count - 1)
         _prefetch(Record(objects)[coming], Record(rows + coming * (_ROW_WORDS * WORD)))
-        value, row, flag = (
-            Record(Record(objects)[number]),
-            Record(rows + number * (_ROW_WORDS * WORD)),
-            changed + number,
-        )
+        value = Record(Record(objects)[number])
+        row = Record(rows + number * (_ROW_WORDS * WORD))
+        flag = changed + number
         with code.when(value[_CLASS].differs(row[_SEEN_CLASS])):  # it may be no tensor at all
             _set(flag)
         with code.when(value[_CLASS].equals(row[_SEEN_CLASS])):
@@ -71,7 +74,7 @@ def _look_kernel(cpu: Cpu) -> Code:
 
 def _prefetch(value: Value, row: Record) -> None:
     (value + _IMPL * WORD).prefetch()
-    for line in range(4):
+    for line in range(_IMPL_LINES):
         (row[_SEEN_IMPL] + line * LINE).prefetch()
     for word in (_MEMORY, _MEMORY + _MEMORY_WORDS - 1):
         (row[_SEEN_STORAGE] + word * WORD).prefetch()
@@ -109,67 +112,27 @@ def _counts_kernel(cpu: Cpu) -> Code:
     return code
 
 
-def _gather_kernel(cpu: Cpu) -> Code:
-    """`gather(addresses, count, words)` reads the word at each address."""
-    code = Code(cpu, 3)
-    addresses, count, words = code.arguments
-    for number in code.range(0, count):
-        (words + number * WORD).store(Record(addresses)[number].load())
-    return code
-
-
-class ShardSlots:
-    """Tells whether DTensors still hold the same shards. The caller keeps both alive."""
-
-    def __init__(self, values: list[Any], tensors: list[Any]) -> None:
-        """Each value is its tensor, or wraps it."""
-        value_addresses, tensor_addresses = (ints(list(map(id, each))) for each in (values, tensors))
-        wrapped = value_addresses != tensor_addresses
-        wrappers = list(compress(values, wrapped.tolist()))
-        examples = dict(zip(map(type, wrappers), wrappers, strict=True))
-        words = {kind: _shard_word(example) for kind, example in examples.items()}
-        self._shards, self._slots = tensor_addresses[wrapped], None
-        if None not in words.values():
-            self._slots = value_addresses[wrapped] + WORD * ints(list(map(words.get, map(type, wrappers))))
-
-    def are_same(self) -> bool:
-        """False also if a wrapper keeps its shard in no slot."""
-        if self._slots is None:
-            return False
-        now = np.empty_like(self._shards)
-        native_function(_gather_kernel, holds_gil=True)(self._slots.ctypes.data, len(now), now.ctypes.data)
-        return np.array_equal(now, self._shards)
-
-
-def _shard_word(wrapper: Any) -> int | None:
-    """The word of the Python object that is the slot of its shard."""
-    if not keeps_shard_in_slot(type(wrapper)):
-        return None
-    words, shard = _words(id(wrapper), 0, type(wrapper).__basicsize__ // WORD), id(local_tensor(wrapper))
-    return words.index(shard) if words.count(shard) == 1 else None
-
-
 class ChangeFlags:
     """Flags the tensors that may differ from the last look, in class, form or memory. It may flag others too.
 
     A flag stays until it is cleared. Where torch's structs cannot be read, each look flags all.
     """
 
-    def __init__(self, tensors: list[torch.Tensor], form_start: int | None) -> None:
-        self._form_start, self._flags = form_start, np.zeros(len(tensors), dtype=bool)
-        self._rows = np.zeros((len(tensors), _ROW_WORDS), np.int64)
-        self._classes = object_array(map(type, tensors), len(tensors))  # or a class's address could be used again
+    def __init__(self, tensors: Objects, form_start: int | None) -> None:
+        self._form_start, self._flags = form_start, np.zeros(len(tensors.values), dtype=bool)
+        self._rows = np.zeros((len(tensors.values), _ROW_WORDS), np.int64)
+        self._classes = list(map(type, tensors.values))  # or a class's address could be used again
         self._rows[:, _SEEN_CLASS] = list(map(id, self._classes))
-        self.look(object_array(tensors, len(tensors)))
+        self.look(tensors)
         self._flags[:] = False
 
-    def look(self, values: Objects) -> Bools:
-        """`values` are whatever stands in the tensors' places now."""
-        assert values.shape == self._flags.shape
+    def look(self, now: Objects) -> Bools:
+        """`now` is whatever stands in the tensors' places."""
+        assert now.addresses.shape == self._flags.shape
         if self._form_start is None:
             self._flags[:] = True
         else:
-            arguments = values.ctypes.data, self._rows.ctypes.data, len(values), self._form_start
+            arguments = now.addresses.ctypes.data, self._rows.ctypes.data, len(now.values), self._form_start
             native_function(_look_kernel, holds_gil=True)(*arguments, self._flags.ctypes.data)
         return self._flags
 
@@ -183,37 +146,42 @@ class ChangeFlags:
 
 def write_counts(tensors: Objects) -> Ints:
     """How often autograd has seen each tensor, or a view of it, written. It is 0 for one made in inference mode."""
-    if form_start() is None:
-        return np.fromiter(map(write_count, tensors), np.int64, len(tensors))
-    counts = np.zeros(len(tensors), np.int64)
-    native_function(_counts_kernel, holds_gil=True)(tensors.ctypes.data, len(tensors), counts.ctypes.data)
+    if not structs_fit():
+        return ints(list(map(write_count, tensors.values)))
+    counts = np.zeros_like(tensors.addresses)
+    native_function(_counts_kernel, holds_gil=True)(tensors.addresses.ctypes.data, len(counts), counts.ctypes.data)
     return counts
 
 
+def structs_fit() -> bool:
+    """Whether this torch's structs are as this module expects."""
+    return find_form_start() is not None
+
+
 @cache
-def form_start() -> int | None:
-    """The word of TensorImpl at which the form starts. None if this torch's structs are not as this module expects."""
+def find_form_start() -> int | None:
+    """The word of TensorImpl at which the form starts. None if the structs do not fit."""
     with torch.inference_mode(False):
         sample = torch.zeros(2, 3, 4, 5, 6, device="cpu")
         if not _pointers_fit(sample):
             return None
         form = [sample.dim(), *sample.shape, *sample.stride(), sample.storage_offset(), math.prod(sample.shape)]
-        starts = (start for start in _FORM_STARTS if _words(struct_address(sample), start, len(form)) == form)
+        starts = (start for start in _FORM_STARTS if words_at(struct_address(sample), start, len(form)) == form)
         return next(filter(_flags_every_change, starts), None)
 
 
-def _words(address: int, first: int, count: int = 1) -> list[int]:
+def words_at(address: int, first: int, count: int = 1) -> list[int]:
     return list((ctypes.c_int64 * count).from_address(address + first * WORD))
 
 
 def _pointers_fit(sample: torch.Tensor) -> bool:
     """No word is followed before it is known to be the pointer."""
     impl, storage = struct_address(sample), struct_address(sample.untyped_storage())
-    if _words(id(sample), _CLASS, 2) != [id(type(sample)), impl] or _words(impl, _STORAGE) != [storage]:
+    if words_at(id(sample), _CLASS, 2) != [id(type(sample)), impl] or words_at(impl, _STORAGE) != [storage]:
         return False
-    address, *_, nbytes = _words(storage, _MEMORY, _MEMORY_WORDS)
+    address, *_, nbytes = words_at(storage, _MEMORY, _MEMORY_WORDS)
     relatives = sample, sample.detach(), sample.data  # all share the storage, and only the first two the counter
-    counter, shared, other = (_words(struct_address(each), _COUNTER)[0] for each in relatives)
+    counter, shared, other = (words_at(struct_address(each), _COUNTER)[0] for each in relatives)
     if (address, nbytes) != (sample.data_ptr(), sample.nbytes) or counter != shared or counter == other:
         return False
     sample.add_(1).add_(1).add_(1)
@@ -224,4 +192,4 @@ def _flags_every_change(start: int) -> bool:
     """For the words of the form whose values torch does not tell: they hold the dtype and the flags."""
     sample = torch.zeros(4, dtype=torch.complex64, device="cpu")
     views: list[Callable[[torch.Tensor], torch.Tensor]] = [torch.Tensor.conj, lambda each: each.view(torch.int64)]
-    return all(ChangeFlags([sample], start).look(object_array([view(sample)], 1))[0] for view in views)
+    return all(ChangeFlags(Objects([sample]), start).look(Objects([view(sample)]))[0] for view in views)

@@ -15,7 +15,12 @@ from affinec.cluster.torch_private import local_shards
 from affinec.geometry.columns import Ints, ints
 from affinec.runtime.buffers import Side
 from affinec.runtime.optimizer_steps import listen_to_steps, tell_listeners
-from affinec.runtime.tensor_structs import object_array, write_counts
+from affinec.runtime.tensor_structs import Objects, is_tensor, write_counts
+
+
+def _has_counter(wrapper: object) -> bool:
+    """A DTensor and its shard each have a counter. A ShardedTensor has none, beside that of its shard."""
+    return is_tensor(wrapper) and local_shards(wrapper) is None
 
 
 class WriteCounts:
@@ -23,13 +28,12 @@ class WriteCounts:
         """Watches the buffers of these numbers, or all."""
         numbers = ints([number for number, _, _ in side.held])
         chosen = np.arange(len(numbers)) if buffers is None else np.flatnonzero(np.isin(numbers, buffers))
-        # A DTensor and its shard each have a counter. A ShardedTensor has none, beside that of its shard.
         values, tensors = side.values, side.tensors
-        wrappers = [at for at in chosen.tolist() if values[at] is not tensors[at] and local_shards(values[at]) is None]
+        wrappers = [at for at in chosen.tolist() if values[at] is not tensors[at] and _has_counter(values[at])]
         self._positions = np.append(chosen, ints(wrappers))  # in `side.held`
         self._numbers = numbers[self._positions]
         watched = [*map(tensors.__getitem__, chosen.tolist()), *map(values.__getitem__, wrappers)]
-        self._tensors, self._views = object_array(watched, len(watched)), side.views
+        self._tensors, self._views = Objects(watched), side.views
         self._own = np.zeros(len(watched), np.int64)  # what to take from each counter
         self._may_count_own = True
         listen_to_steps(self)

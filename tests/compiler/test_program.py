@@ -35,6 +35,7 @@ def test_a_saved_program_is_the_same_program(tmp_path):
 
 
 def test_a_program_is_encoded_as_the_first_release_encodes_it(tmp_path):
+    """That release gives this digest on saving the file again. The file's own differs, as it has no `per_buffer`."""
     Program.load(VERSION_1 / "all.aprog").save(tmp_path / "again")
     assert Program.load(tmp_path / "again").digest == "f369d485eafa386e6d55a9b7e8ca418dc5cc6ce5605a090ff92c6484d55299cb"
 

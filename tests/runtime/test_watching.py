@@ -1,8 +1,10 @@
 """What a run notices of its buffers: that they have moved, and that they were written."""
 
 import collections
+import gc
 import random
 import threading
+import weakref
 
 import pytest
 import torch
@@ -49,9 +51,9 @@ def weight():
 def either_way(request, monkeypatch):
     if request.param == "by asking torch":
         monkeypatch.setattr(tensor_structs, "_FORM_STARTS", ())
-    tensor_structs.form_start.cache_clear()
+    tensor_structs.find_form_start.cache_clear()
     yield
-    tensor_structs.form_start.cache_clear()
+    tensor_structs.find_form_start.cache_clear()
 
 
 CHANGES = {
@@ -149,7 +151,7 @@ def test_buffers_are_compared_one_by_one_only_after_a_change(monkeypatch):
 
 def test_this_torch_has_the_structs_that_are_expected():
     """Otherwise all is still right, but each run is slower."""
-    assert tensor_structs.form_start() is not None
+    assert tensor_structs.structs_fit()
 
 
 def test_a_change_that_comes_back_under_another_class_is_seen(either_way):
@@ -162,7 +164,7 @@ def test_a_change_that_comes_back_under_another_class_is_seen(either_way):
 
 def test_a_change_is_seen_in_a_tensor_with_many_axes(either_way):
     w = torch.zeros([2] * 7)
-    watch = moves.MoveWatch(["w"], [w], [w.detach()], wrapped=False)
+    watch = moves.MoveWatch(["w"], [w], wrapped=False)
     assert list(watch.moved({"w": w})) == []
     assert list(watch.moved({"w": w.transpose_(5, 6)})) == [0]
 
@@ -174,6 +176,69 @@ def test_a_target_that_is_copied_on_write_leaves_its_clone_alone(either_way):
         with pytest.raises(TransferError, match="`w` has moved"):
             transfer.run()
     assert not clone.any()
+
+
+def test_a_second_copy_on_write_is_seen_after_the_first_has_ended(either_way):
+    """The second one's bookkeeping is often at the very address of the first one's."""
+    for _ in range(20):
+        side = source_of(given := {"w": weight()})
+        torch._lazy_clone(given["w"])
+        assert side.moved() is None
+        clone = torch._lazy_clone(given["w"])
+        assert side.moved() == "w"
+        del clone
+
+
+def test_a_change_while_another_thread_compares_is_not_lost(monkeypatch):
+    side, compare = source_of(given := {"w": weight()}), moves._is_as_bound
+    given["w"] = torch.nn.Parameter(given["w"])
+    side.moved()
+    other = threading.Thread(target=side.moved)
+
+    def compare_then_change(*arguments):
+        monkeypatch.undo()
+        same = compare(*arguments)
+        given["w"].data = weight()
+        other.start()
+        other.join(0.1)
+        return same
+
+    monkeypatch.setattr(moves, "_is_as_bound", compare_then_change)
+    assert side.moved() is None
+    other.join()
+    assert side.moved() == "w"
+
+
+def test_a_proxy_is_no_tensor(either_way):
+    side = source_of(given := {"w": (w := weight())})
+    given["w"] = weakref.proxy(w)
+    assert [side.moved(), side.moved()] == ["w", "w"]
+    with pytest.raises(TransferError, match="is a ProxyType, not a tensor"):
+        source_of(given)
+
+
+@pytest.mark.parametrize("wrapper", [Wrapper, WrapperWithoutSlots])
+def test_a_wrapper_that_is_no_tensor_has_only_its_shards_counter(either_way, wrapper):
+    assert WriteCounts(source_of({"w": wrapper(weight().add_(1))})).counts().tolist() == [1]
+
+
+def test_the_memory_that_is_written_has_its_counter_raised():
+    target = {"w": (first := weight())}
+    with affinec.prepare(program_for("w"), {"w": weight()}, target) as transfer:
+        target["w"] = first.detach()
+        torch.utils.swap_tensors(first, weight())
+        transfer.run()
+    assert (target["w"]._version, first._version) == (1, 0)
+
+
+def test_a_cycle_through_a_buffer_is_collected():
+    w = torch.nn.Parameter(weight())
+    w.side = source_of({"w": w})
+    w.side.moved()
+    w.writes, alive = WriteCounts(w.side), weakref.ref(w)
+    del w
+    gc.collect()
+    assert alive() is None
 
 
 class Redirecting(dict):
@@ -221,7 +286,7 @@ def test_write_counts_are_torchs(either_way):
     with torch.inference_mode():
         uncounted = weight()
     tensors = [weight(), uncounted, (w := weight().add_(1).add_(1)), w[0], w.data]
-    counts = tensor_structs.write_counts(tensor_structs.object_array(tensors, 5))
+    counts = tensor_structs.write_counts(tensor_structs.Objects(tensors))
     assert counts.tolist() == [0, 0, 2, 2, 0]
 
 

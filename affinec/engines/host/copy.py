@@ -93,8 +93,9 @@ class _CopyKernel:
                 self._move(write + (run - LINE), read + (run - LINE), LINE, ahead)
 
     def _ahead(self, within: Ahead, block_bytes: Value) -> Ahead:
-        small = block_bytes <= _SMALL_BLOCK
-        return Ahead(*(near.where(small, far) for near, far in zip(within, self.code.next_block, strict=True)))
+        """A small block prefetches the next block, and a larger one what is further on `within` itself."""
+        small, in_next = block_bytes <= _SMALL_BLOCK, self.code.next_block
+        return Ahead(within.write.where(small, in_next.write), within.read.where(small, in_next.read))
 
     def _runs(self, write: Value, read: Value, count: Value, ahead: Ahead) -> None:
         """Moves `count` runs along axis 0."""
@@ -107,7 +108,7 @@ class _CopyKernel:
                     with code.when((write + ahead.write | code.run) & LINE - 1 > 0):
                         (write + ahead.write).prefetch()
                         (write + ahead.write + code.run).prefetch()
-                for number in range(unroll):
+                for number in range(unroll):  # runs this short are close together, so one prefetch serves them all
                     self._run(write, read, None if number else ahead)
                     write, read = write + inner.write, read + inner.read
                 loop.advance(loop.index + unroll, write, read)

@@ -1,6 +1,7 @@
 """Tells whether a dict still has the same items, without touching their objects.
 
 Any loop in Python touches each key and value to count a reference, and with many tensors those are not in the cache.
+It copies nothing, and is here because it is native code that both the runtime and the readers of live models need.
 """
 
 import ctypes

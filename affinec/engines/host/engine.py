@@ -74,12 +74,12 @@ class _Library:
         table[:, KERNEL] = addresses[used.searchsorted(numbers)]
 
     def function(self, write: Callable[[Cpu], Code], holds_gil: bool) -> Callable[..., None]:
-        if write not in self._functions:
+        if (key := (write, holds_gil)) not in self._functions:
             code = write(self._cpu)
             kind = ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE
             signature = kind(None, *[ctypes.c_int64] * len(code.arguments))
-            self._functions[write] = signature(self._compiler.compile(code))
-        return self._functions[write]
+            self._functions[key] = signature(self._compiler.compile(code))
+        return self._functions[key]
 
     def _kernel(self, number: int) -> int:
         if number not in self._kernels:

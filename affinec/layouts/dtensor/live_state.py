@@ -76,7 +76,7 @@ class LiveState(LiveBuffers):
             self._name(keys, state)
         self._has_same_values = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
         if renamed or not self._has_same_values:
-            self._values = []  # likewise
+            self._values = []  # so that a refused placement is refused again
             named = {name: state[key] for key, name in self._names.items()}
             self._check_placements(named)
             self.update(named)
