@@ -51,7 +51,7 @@ class ModelWarning(UserWarning):
 
 
 class StaleWeightsWarning(UserWarning):
-    """A state dict may no longer be the model's memory."""
+    """A state dict may no longer be the model's memory, or has gained a tensor that is not transferred."""
 
 
 class AffinecError(Exception):

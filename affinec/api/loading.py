@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -116,7 +116,7 @@ def _load_state(opened: Opened, state: LiveState, strict: bool | None) -> None:
         warnings.warn(f"{text}; strict=False says that this is meant", ModelWarning, stacklevel=3)
     for text in check_unscaled_casts(source, layout, opened.config):
         warnings.warn(text, ModelWarning, stacklevel=3)
-    _fill(opened.checkpoint, plan_transfers(source, layout), 0, tensors)
+    _fill(opened.checkpoint, plan_transfers(source, layout), 0, tensors, state)
 
 
 def _load_preset(
@@ -143,7 +143,7 @@ def _load_preset(
         raise AffinecError("the target has no tensors", help="pass a dict to have it filled")
     for text in doubts:
         warnings.warn(text, ModelWarning, stacklevel=3)
-    _fill(opened.checkpoint, plan_transfers(weights.layout, layout), rank, tensors, state.ignored)
+    _fill(opened.checkpoint, plan_transfers(weights.layout, layout), rank, tensors, state)
     if not state and isinstance(state.given, MutableMapping):
         state.given.update(tensors)
 
@@ -179,11 +179,9 @@ def _as_given(layout: LayoutIR, rank: int, state: LiveState, weights: Weights, c
     return replace(layout, buffers=tuple(map(cast, layout.buffers)))
 
 
-def _fill(
-    checkpoint: Checkpoint, plan: Plan, rank: int, tensors: Mapping[str, torch.Tensor], ignored: Collection[str] = ()
-) -> None:
-    """Checks every tensor, and then fills those of each device."""
-    held = [each for each in plan.target.held_by(rank) if each[1].name not in ignored]
+def _fill(checkpoint: Checkpoint, plan: Plan, rank: int, tensors: Mapping[str, torch.Tensor], state: LiveState) -> None:
+    """Checks every tensor, and then fills those of each device. They are those of `state`, unless that is empty."""
+    held = [each for each in plan.target.held_by(rank) if each[1].name not in state.ignored]
     for _, buffer, variant in held:
         fault = buffer_fault(tensors[buffer.name], buffer, variant, True) if buffer.name in tensors else "is missing"
         if fault:
@@ -195,7 +193,7 @@ def _fill(
     numbers = shards.number(ints([number for number, _, _ in held]), rank).tolist()
     for shard, (_, buffer, variant) in zip(numbers, held, strict=True):
         by_device.setdefault(devices.device_name(tensors[buffer.name]), []).append((shard, buffer, variant))
-    count_write([tensors[buffer.name] for _, buffer, _ in held])
+    count_write([state.get(buffer.name, tensors[buffer.name]) for _, buffer, _ in held])
     try:
         for name, mine in by_device.items():
             memory = TensorSpace({shard: tensors[buffer.name].detach() for shard, buffer, _ in mine}, len(shards))

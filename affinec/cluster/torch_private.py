@@ -5,7 +5,6 @@ Each function looks its names up when it is called, so a rename in one of torch'
 
 from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
-from types import MemberDescriptorType
 from typing import Any
 
 import torch
@@ -26,6 +25,9 @@ def struct_address(value: Any) -> int:
 
 # DTensors
 
+SHARD_ATTRIBUTE, SPEC_ATTRIBUTE = "_local_tensor", "_spec"
+"""Where a DTensor keeps its shard, and its *spec*, which says how it is placed."""
+
 
 def local_tensor(value: Any) -> Any:
     """A DTensor's own shard, which `to_local()` would wrap in a new view; a ShardedTensor's only one; or the value."""
@@ -42,11 +44,6 @@ def local_tensors_of(values: list[Any]) -> list[Any]:
         return [value._local_tensor for value in values]
     except AttributeError:
         return list(map(local_tensor, values))
-
-
-def keeps_shard_in_slot(kind: type) -> bool:
-    """Whether the `local_tensor` of this class's objects is in one of its `__slots__`, as a DTensor's is."""
-    return isinstance(getattr(kind, "_local_tensor", None), MemberDescriptorType)
 
 
 def local_shards(value: Any) -> list[Any] | None:
@@ -77,6 +74,13 @@ def placement_key(dtensor: Any) -> Hashable:
     spec = dtensor._spec
     placements, order = _HashedByLength(spec.placements), getattr(spec, "shard_order", None)
     return id(spec.mesh), dtensor.shape, order, tuple(map(type, placements)), placements
+
+
+def place_alike(spec: Any, other: Any) -> bool:
+    """Whether two specs give each process the same part of a tensor of one shape."""
+    fields = ("mesh", "shape", "placements", "shard_order")
+    same_kinds = list(map(type, spec.placements)) == list(map(type, other.placements))
+    return same_kinds and all(getattr(spec, field, None) == getattr(other, field, None) for field in fields)
 
 
 def shard_order(dtensor: Any) -> list[int]:

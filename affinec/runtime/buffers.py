@@ -1,8 +1,8 @@
 """Checks the tensors that a process brings, and makes an address space of them."""
 
-import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -72,7 +72,7 @@ def buffer_fault(tensor: Any, buffer: Buffer, variant: int, written: bool) -> st
     except RuntimeError:
         freed = True
     if freed:
-        return "has no memory: its storage was freed, or it only wraps other tensors"
+        return "has no memory: its storage was freed or shrunk, or it only wraps other tensors"
     if written and not tensor.is_contiguous() and _overlaps_itself(tensor):
         return f"has elements that may share memory: strides {list(tensor.stride())} for shape {list(tensor.shape)}"
     return None
@@ -100,8 +100,7 @@ class Side:
         self._names = [buffer.name for _, buffer, _ in self.held]
         self.values: list[Any] = list(compress(values, has_elements))
         self.tensors: list[torch.Tensor] = list(compress(tensors, has_elements))
-        wrapped = any(map(operator.is_not, self.values, self.tensors))
-        self._watch = MoveWatch(self._names, self.tensors, wrapped)
+        self._watch = MoveWatch(self._names, self.values, self.tensors)
         self.views = self._watch.views
         self.device = self._one_device()
 
@@ -129,6 +128,15 @@ class Side:
             if place != usual:
                 raise TransferError(f"{self.name} buffer `{key}` is on {place}, but the others are on {usual}")
         return usual
+
+    def raise_versions(self) -> None:
+        """Tells autograd that the buffers are written. Each wrapper and each stand-in may have a counter of its own."""
+        for tensors in (self.views, self._tensor_wrappers, list(filter(is_tensor, self._watch.stand_ins))):
+            torch.autograd.graph.increment_version(tensors)
+
+    @cached_property
+    def _tensor_wrappers(self) -> list[torch.Tensor]:
+        return list(filter(is_tensor, self._watch.wrappers))
 
     def moved(self) -> str | None:
         """The name of a buffer that is no longer where, or what, it was."""

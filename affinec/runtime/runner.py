@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
 from affinec.cluster.control import Control
 from affinec.geometry.columns import Ints
 from affinec.live import LiveBuffers
@@ -209,9 +207,9 @@ class Runner:
         with holdings.source_writes.own_write():
             if self.versions:
                 with holdings.target_writes.own_write():
-                    torch.autograd.graph.increment_version(holdings.memory.target.views)
+                    holdings.memory.target.raise_versions()
             else:
-                torch.autograd.graph.increment_version(holdings.memory.target.views)
+                holdings.memory.target.raise_versions()
 
     def _finish(self, request: RunRequest, verify: bool) -> tuple[Any, ...]:
         """Returns what `verify` has found."""

@@ -22,6 +22,7 @@ from affinec.engines.host.driver import WORD, Record
 from affinec.engines.host.engine import native_function
 from affinec.engines.host.jit import I8, I32, I64, Code, Cpu, Value
 from affinec.engines.host.rows import LINE
+from affinec.engines.host.slot_watch import words_at
 from affinec.geometry.columns import Bools, Ints, ints
 
 # The words of each struct, as in torch's python_variable.h, TensorImpl.h and StorageImpl.h.
@@ -168,10 +169,6 @@ def find_form_start() -> int | None:
         form = [sample.dim(), *sample.shape, *sample.stride(), sample.storage_offset(), math.prod(sample.shape)]
         starts = (start for start in _FORM_STARTS if words_at(struct_address(sample), start, len(form)) == form)
         return next(filter(_flags_every_change, starts), None)
-
-
-def words_at(address: int, first: int, count: int = 1) -> list[int]:
-    return list((ctypes.c_int64 * count).from_address(address + first * WORD))
 
 
 def _pointers_fit(sample: torch.Tensor) -> bool:

@@ -5,13 +5,14 @@ keeps no count for tensors made in inference mode.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 
-from affinec.cluster.torch_private import local_shards
+from affinec.cluster.torch_private import local_shards, local_tensors_of
 from affinec.geometry.columns import Ints, ints
 from affinec.runtime.buffers import Side
 from affinec.runtime.optimizer_steps import listen_to_steps, tell_listeners
@@ -69,7 +70,9 @@ class WriteCounts:
             self._own = write_counts(self._tensors) - before
 
 
-def count_write(tensors: Sequence[torch.Tensor]) -> None:
-    """Tells autograd that affinec writes these. Transfers hear of it even if their tensors have other counters."""
-    torch.autograd.graph.increment_version(tensors)
+def count_write(values: list[Any]) -> None:
+    """Tells autograd that affinec writes these tensors or DTensors. Transfers hear of it even with other counters."""
+    tensors = local_tensors_of(values)
+    wrappers = [value for value, tensor in zip(values, tensors, strict=True) if value is not tensor]
+    torch.autograd.graph.increment_version(tensors + wrappers)
     tell_listeners(tensor.untyped_storage().data_ptr() for tensor in tensors)

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed._shard.sharded_tensor import Shard as LocalShard
 from torch.distributed._shard.sharded_tensor import init_from_local_shards
@@ -120,6 +120,72 @@ def test_a_module_that_gains_a_parameter_is_refused():
         source.extra = nn.Parameter(torch.ones(1))
         with pytest.raises(affinec.TransferError, match="has gained `extra`"):
             transfer.run()
+
+
+def test_a_plain_dict_that_gains_a_tensor_warns():
+    source, target = {"w": numbered([3])}, {"w": torch.zeros(3)}
+    with affinec.prepare_state_dicts(source, target) as transfer:
+        source["extra"] = torch.ones(1)
+        with pytest.warns(affinec.StaleWeightsWarning, match="has gained `extra`") as caught:
+            transfer.run()
+    assert caught[0].filename == __file__ and torch.equal(target["w"], source["w"])
+
+
+@pytest.mark.parametrize("hooked_first", [True, False])
+def test_a_target_module_whose_state_dict_has_a_copy_is_refused(hooked_first):
+    source, target = network(), network(1)
+
+    def hook():
+        target.register_state_dict_post_hook(lambda _, state, *__: state.update({"2.bias": state["2.bias"].clone()}))
+
+    with pytest.raises(affinec.AffinecError, match=r"`2.bias` is not in the memory of a parameter"):
+        if hooked_first:
+            hook()
+        with affinec.prepare_state_dicts(source, target) as transfer:
+            hook()
+            transfer.run()
+    affinec.prepare_state_dicts(source, target, ignore=["2.bias"]).close()
+
+
+def test_a_target_module_whose_state_dict_has_a_view_is_filled():
+    source, target = network(), network(1)
+    for model in (source, target):
+        model.register_state_dict_post_hook(lambda _, state, *__: state.update({"0.weight": state["0.weight"].t()}))
+    sync(source, target)
+    assert_equal(target, source)
+
+
+def write_dtensors_under_a_graph(path):
+    mesh = DeviceMesh("cpu", [0, 1])
+    source, weight = {"w": numbered([4, 4])}, nn.Parameter(distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)]))
+    for write in (lambda: sync(source, {"w": weight}), lambda: affinec.load_into(path, {"w": weight})):
+        loss = (weight * weight).to_local().sum()
+        write()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_stale_backward_pass_through_a_dtensor_fails(tmp_path):
+    save_file({"w": numbered([4, 4])}, tmp_path / "model.safetensors")
+    launch(write_dtensors_under_a_graph, 2, tmp_path / "model.safetensors")
+
+
+def swap_dtensors():
+    mesh = DeviceMesh("cpu", [0, 1])
+    source, target = {"w": DTensor.from_local(torch.ones(2), mesh, [Replicate()])}, {"w": torch.zeros(2)}
+    with affinec.prepare_state_dicts(source, target) as transfer:
+        torch.utils.swap_tensors(source["w"], DTensor.from_local(torch.full([2], 3.0), mesh, [Replicate()]))
+        transfer.run()
+        assert target["w"].tolist() == [3, 3]
+        for local in (source["w"].to_local().detach(), torch.ones(2)):
+            torch.utils.swap_tensors(source["w"], DTensor.from_local(local, mesh, [Partial()]))
+            for attempt in (transfer.run, lambda: transfer.rebind(source=dict(source))):
+                with pytest.raises(affinec.AffinecError, match="`w` is no longer sharded as it was"):
+                    attempt()
+
+
+def test_a_dtensor_that_is_swapped_is_followed_only_if_it_is_placed_alike():
+    launch(swap_dtensors, 2)
 
 
 def test_a_state_dict_with_an_adapter_goes_only_to_one_with_that_adapter():

@@ -164,7 +164,7 @@ def test_a_change_that_comes_back_under_another_class_is_seen(either_way):
 
 def test_a_change_is_seen_in_a_tensor_with_many_axes(either_way):
     w = torch.zeros([2] * 7)
-    watch = moves.MoveWatch(["w"], [w], wrapped=False)
+    watch = moves.MoveWatch(["w"], [w], [w])
     assert list(watch.moved({"w": w})) == []
     assert list(watch.moved({"w": w.transpose_(5, 6)})) == [0]
 
@@ -228,7 +228,15 @@ def test_the_memory_that_is_written_has_its_counter_raised():
         target["w"] = first.detach()
         torch.utils.swap_tensors(first, weight())
         transfer.run()
-    assert (target["w"]._version, first._version) == (1, 0)
+    assert target["w"]._version > 0 and first._version == 0
+
+
+def test_an_alias_in_the_place_of_a_target_has_its_counter_raised_too():
+    target = {"w": (first := weight())}
+    with affinec.prepare(program_for("w"), {"w": weight()}, target) as transfer:
+        target["w"] = first.data
+        transfer.run()
+    assert (target["w"]._version, first._version) == (1, 1)
 
 
 def test_a_cycle_through_a_buffer_is_collected():

@@ -3,13 +3,16 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 
+from affinec.cluster.torch_private import local_tensors_of
 from affinec.errors import InvalidMapError
 from affinec.layouts.dtensor import wrappers
+from affinec.layouts.dtensor.describe import local_tensors
 from affinec.layouts.transformers.installed import class_name
 from affinec.layouts.transformers.model import config_of
 
@@ -89,6 +92,17 @@ class ModuleReader:
             warnings.simplefilter("ignore")  # that FSDP1 and ShardedTensor are deprecated
             with fsdp.FullyShardedDataParallel.state_dict_type(self.module, kind):
                 yield
+
+
+def copied_entries(modules: Sequence[torch.nn.Module], state: Mapping[str, Any]) -> list[str]:
+    """The names of the tensors that are in the memory of none of the modules' parameters and buffers."""
+    own = [tensor for module in modules for tensor in chain(module.parameters(), module.buffers())]
+    own_ids = set(map(id, own))
+    others = local_tensors({name: value for name, value in state.items() if id(value) not in own_ids})
+    if not others:
+        return []
+    storages = {tensor.untyped_storage() for tensor in local_tensors_of(own) if tensor.layout == torch.strided}
+    return [name for name, tensor in others.items() if tensor.numel() and tensor.untyped_storage() not in storages]
 
 
 def _is_fsdp1(module: torch.nn.Module) -> bool:
