@@ -3,6 +3,7 @@
 Each function looks its names up when it is called, so a rename in one of torch's bindings breaks only what needs it.
 """
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -30,10 +31,15 @@ SHARD_ATTRIBUTE, SPEC_ATTRIBUTE = "_local_tensor", "_spec"
 
 
 def local_tensor(value: Any) -> Any:
-    """A DTensor's own shard, which `to_local()` would wrap in a new view; a ShardedTensor's only one; or the value."""
+    """A DTensor's own shard, which `to_local()` would wrap in a new view; a ShardedTensor's only one; or the value.
+
+    A weak proxy gives the tensor that it stands for.
+    """
     local = getattr(value, "_local_tensor", None)
     if local is not None:
         return local
+    if isinstance(value, weakref.ProxyType) and isinstance(value, torch.Tensor):
+        return value.detach.__self__
     shards = local_shards(value)
     return shards[0].tensor if shards and len(shards) == 1 else value
 

@@ -22,7 +22,7 @@ from affinec.lower.spaces import AddressSpace
 from affinec.program import ProgramIR
 from affinec.runtime import devices
 from affinec.runtime.moves import MoveWatch
-from affinec.runtime.tensor_structs import is_tensor
+from affinec.runtime.tensor_structs import has_counter, is_tensor
 
 _SHOWN = 5
 
@@ -129,14 +129,18 @@ class Side:
                 raise TransferError(f"{self.name} buffer `{key}` is on {place}, but the others are on {usual}")
         return usual
 
+    @property
+    def stand_ins(self) -> list[Any]:
+        return self._watch.stand_ins
+
     def raise_versions(self) -> None:
         """Tells autograd that the buffers are written. Each wrapper and each stand-in may have a counter of its own."""
-        for tensors in (self.views, self._tensor_wrappers, list(filter(is_tensor, self._watch.stand_ins))):
+        for tensors in (self.views, self._tensor_wrappers, list(filter(has_counter, self.stand_ins))):
             torch.autograd.graph.increment_version(tensors)
 
     @cached_property
     def _tensor_wrappers(self) -> list[torch.Tensor]:
-        return list(filter(is_tensor, self._watch.wrappers))
+        return list(filter(has_counter, self._watch.wrappers))
 
     def moved(self) -> str | None:
         """The name of a buffer that is no longer where, or what, it was."""

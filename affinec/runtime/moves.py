@@ -54,10 +54,11 @@ class MoveWatch:
 
     def __init__(self, names: list[str], values: list[Any], tensors: list[torch.Tensor]) -> None:
         """Each value is its tensor, or a wrapper of it, such as a DTensor."""
-        self._names, self._values, self._tensors, now = names, values, tensors, Objects(tensors)
+        self._names, self._values, self._tensors = names, values, tensors
         self.wrappers = _others(values, tensors)
         self.stand_ins: list[Any] = []
         """The tensors and wrappers that have taken the place of a bound one, with the same memory."""
+        now = Objects(tensors)
         self._flags = ChangeFlags(now, find_form_start())
         self.views = [tensor.detach() for tensor in tensors]
         """These keep the memory alive, and remember where each buffer was."""

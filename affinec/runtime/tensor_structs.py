@@ -17,7 +17,7 @@ from typing import Any, TypeGuard
 import numpy as np
 import torch
 
-from affinec.cluster.torch_private import struct_address, write_count
+from affinec.cluster.torch_private import local_shards, struct_address, write_count
 from affinec.engines.host.driver import WORD, Record
 from affinec.engines.host.engine import native_function
 from affinec.engines.host.jit import I8, I32, I64, Code, Cpu, Value
@@ -46,6 +46,11 @@ _IMPL_LINES = 4  # the cache lines that a TensorImpl may touch
 def is_tensor(value: object) -> TypeGuard[torch.Tensor]:
     """Whether it has a tensor's structs. `isinstance` would also pass a proxy."""
     return issubclass(type(value), torch.Tensor)
+
+
+def has_counter(value: object) -> bool:
+    """A DTensor has a version counter beside that of its shard. A ShardedTensor has none."""
+    return is_tensor(value) and local_shards(value) is None
 
 
 class Objects:

@@ -12,16 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from affinec.cluster.torch_private import local_shards, local_tensors_of
+from affinec.cluster.torch_private import local_tensors_of
 from affinec.geometry.columns import Ints, ints
 from affinec.runtime.buffers import Side
 from affinec.runtime.optimizer_steps import listen_to_steps, tell_listeners
-from affinec.runtime.tensor_structs import Objects, is_tensor, write_counts
-
-
-def _has_counter(wrapper: object) -> bool:
-    """A DTensor and its shard each have a counter. A ShardedTensor has none, beside that of its shard."""
-    return is_tensor(wrapper) and local_shards(wrapper) is None
+from affinec.runtime.tensor_structs import Objects, has_counter, write_counts
 
 
 class WriteCounts:
@@ -30,7 +25,7 @@ class WriteCounts:
         numbers = ints([number for number, _, _ in side.held])
         chosen = np.arange(len(numbers)) if buffers is None else np.flatnonzero(np.isin(numbers, buffers))
         values, tensors = side.values, side.tensors
-        wrappers = [at for at in chosen.tolist() if values[at] is not tensors[at] and _has_counter(values[at])]
+        wrappers = [at for at in chosen.tolist() if values[at] is not tensors[at] and has_counter(values[at])]
         self._positions = np.append(chosen, ints(wrappers))  # in `side.held`
         self._numbers = numbers[self._positions]
         watched = [*map(tensors.__getitem__, chosen.tolist()), *map(values.__getitem__, wrappers)]
@@ -57,9 +52,12 @@ class WriteCounts:
         return sorted(set(self._numbers[before != after].tolist()))
 
     @contextlib.contextmanager
-    def own_write(self) -> Iterator[None]:
-        """Leaves out what the transfer itself adds to its targets' counters, which a source may share."""
-        if not self._may_count_own:
+    def own_write(self, same_targets: bool = True) -> Iterator[None]:
+        """Leaves out what the transfer itself adds to its targets' counters, which a source may share.
+
+        While it has the `same_targets`, one write that reaches none of these counters shows that none will.
+        """
+        if same_targets and not self._may_count_own:
             yield
             return
         before = self.counts()
@@ -73,6 +71,8 @@ class WriteCounts:
 def count_write(values: list[Any]) -> None:
     """Tells autograd that affinec writes these tensors or DTensors. Transfers hear of it even with other counters."""
     tensors = local_tensors_of(values)
-    wrappers = [value for value, tensor in zip(values, tensors, strict=True) if value is not tensor]
+    wrappers = [
+        value for value, tensor in zip(values, tensors, strict=True) if value is not tensor and has_counter(value)
+    ]
     torch.autograd.graph.increment_version(tensors + wrappers)
     tell_listeners(tensor.untyped_storage().data_ptr() for tensor in tensors)

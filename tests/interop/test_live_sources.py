@@ -128,23 +128,38 @@ def test_a_plain_dict_that_gains_a_tensor_warns():
         source["extra"] = torch.ones(1)
         with pytest.warns(affinec.StaleWeightsWarning, match="has gained `extra`") as caught:
             transfer.run()
+        del source["extra"]
+        transfer.run()
     assert caught[0].filename == __file__ and torch.equal(target["w"], source["w"])
 
 
-@pytest.mark.parametrize("hooked_first", [True, False])
-def test_a_target_module_whose_state_dict_has_a_copy_is_refused(hooked_first):
-    source, target = network(), network(1)
+def copy_bias_in_state_dict(model):
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update({"2.bias": state["2.bias"].clone()}))
 
-    def hook():
-        target.register_state_dict_post_hook(lambda _, state, *__: state.update({"2.bias": state["2.bias"].clone()}))
 
-    with pytest.raises(affinec.AffinecError, match=r"`2.bias` is not in the memory of a parameter"):
-        if hooked_first:
-            hook()
-        with affinec.prepare_state_dicts(source, target) as transfer:
-            hook()
+@pytest.mark.parametrize("given", [lambda model: model, lambda model: model.state_dict])
+def test_a_target_module_whose_state_dict_has_a_copy_is_refused(given):
+    copy_bias_in_state_dict(target := network(1))
+    with pytest.raises(affinec.InvalidMapError, match=r"`2.bias` is a copy"):
+        affinec.prepare_state_dicts(network(), given(target))
+    affinec.prepare_state_dicts(network(), given(target), ignore=["2.bias"]).close()
+
+
+def test_a_target_module_that_begins_to_give_a_copy_is_refused():
+    with affinec.prepare_state_dicts(network(), target := network(1)) as transfer:
+        copy_bias_in_state_dict(target)
+        with pytest.raises(affinec.TransferError, match=r"`2.bias` is a copy"):
             transfer.run()
-    affinec.prepare_state_dicts(source, target, ignore=["2.bias"]).close()
+
+
+def test_a_target_module_may_keep_a_tensor_in_a_plain_attribute():
+    source, target = network(), network(1)
+    for model, scale in ((source, 2.0), (target, 0.0)):
+        model.scale, model.lazy = torch.tensor([scale]), nn.LazyLinear(2)
+        model.register_state_dict_post_hook(lambda module, state, *_: state.update(scale=module.scale))
+    with affinec.prepare_state_dicts(source, target, ignore=["lazy.*"]) as transfer:
+        transfer.run()
+    assert target.scale == 2
 
 
 def test_a_target_module_whose_state_dict_has_a_view_is_filled():
@@ -179,7 +194,7 @@ def swap_dtensors():
         assert target["w"].tolist() == [3, 3]
         for local in (source["w"].to_local().detach(), torch.ones(2)):
             torch.utils.swap_tensors(source["w"], DTensor.from_local(local, mesh, [Partial()]))
-            for attempt in (transfer.run, lambda: transfer.rebind(source=dict(source))):
+            for attempt in (transfer.run, lambda: transfer.rebind(source={"w": source["w"].detach()})):
                 with pytest.raises(affinec.AffinecError, match="`w` is no longer sharded as it was"):
                     attempt()
 

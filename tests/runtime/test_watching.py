@@ -209,12 +209,20 @@ def test_a_change_while_another_thread_compares_is_not_lost(monkeypatch):
     assert side.moved() == "w"
 
 
-def test_a_proxy_is_no_tensor(either_way):
+def test_a_proxy_stands_for_its_tensor(either_way):
+    w, target = weight() + 1, {"w": weight()}
+    with affinec.prepare(program_for("w"), {"w": weakref.proxy(w)}, target) as transfer:
+        transfer.start().wait()
+        assert torch.equal(target["w"], w)
+        w.t_()
+        with pytest.raises(TransferError, match="`w` has moved"):
+            transfer.run()
+
+
+def test_a_proxy_in_the_place_of_a_tensor_is_never_read_as_one(either_way):
     side = source_of(given := {"w": (w := weight())})
     given["w"] = weakref.proxy(w)
     assert [side.moved(), side.moved()] == ["w", "w"]
-    with pytest.raises(TransferError, match="is a ProxyType, not a tensor"):
-        source_of(given)
 
 
 @pytest.mark.parametrize("wrapper", [Wrapper, WrapperWithoutSlots])
@@ -237,6 +245,15 @@ def test_an_alias_in_the_place_of_a_target_has_its_counter_raised_too():
         target["w"] = first.data
         transfer.run()
     assert (target["w"]._version, first._version) == (1, 1)
+
+
+def test_a_stand_in_that_shares_the_sources_counter_is_no_write_to_the_source():
+    target = {"w": (w := weight()).data}
+    with affinec.prepare(program_for("w"), {"w": w}, target) as transfer:
+        transfer.start().wait()
+        target["w"] = w
+        transfer.start().wait()
+    assert w._version == 1
 
 
 def test_a_cycle_through_a_buffer_is_collected():

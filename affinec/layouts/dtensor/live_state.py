@@ -15,7 +15,7 @@ import torch
 from affinec.engines.host.dict_watch import DictWatch
 from affinec.errors import InvalidMapError, StaleWeightsWarning, first_few
 from affinec.layouts.dtensor.describe import is_plain_tensor, local_tensors, placed_as
-from affinec.layouts.dtensor.modules import ModuleReader, copied_entries
+from affinec.layouts.dtensor.modules import ModuleReader, copied_entries, owner_of_state_dict
 from affinec.layouts.dtensor.owners import OwnerWatch
 from affinec.layouts.dtensor.placement_watch import PlacementWatch
 from affinec.layouts.dtensor.wrappers import may_be_wrapped, own_names
@@ -64,7 +64,7 @@ class LiveState(LiveBuffers):
         self._has_same_values = self._items is not None and self._items.is_same(state)
         if not self._has_same_values:
             self._take(state)
-        self._refuse_placed_anew(self)
+        self._check_placements_in_place()
         if first and not self._readers:  # a function too may return the same old state dict each time
             self._watch = OwnerWatch(self.tensors())
         elif self._watch and (left := self._watch.left_behind(self.tensors)):
@@ -152,8 +152,10 @@ class LiveState(LiveBuffers):
         if len(present) < len(names):
             self._refuse_equal_names(names)
         ignored = {name for key, name in names.items() if ignores(key) or ignores(name)} if self.ignore else set()
-        if self._keys is not None:
-            self._report_gained([name for name in own.values() if name not in self and name not in ignored])
+        if self._keys is not None and (self or not self.is_plain):  # affinec itself may fill a dict that is empty
+            gained = {key: name for key, name in own.items() if name not in self and name not in ignored}
+            self._report_gained(list(gained.values()))
+            names = {key: name for key, name in names.items() if key not in gained}
         gone = [name for name in self if name not in present]
         if lost := [name for name in gone if name not in self.ignored and isinstance(self[name], torch.Tensor)]:
             raise InvalidMapError(f"the {self.side}'s `{lost[0]}` is missing now", help="prepare anew")
@@ -162,14 +164,13 @@ class LiveState(LiveBuffers):
         self._keys, self._names, self.ignored = keys, names, ignored
 
     def _report_gained(self, names: list[str]) -> None:
-        """Programs rely on it that a plain dict may gain keys. affinec itself fills one that is empty."""
         if not names:
             return
-        message = f"the {self.side} has gained `{names[0]}` since it was prepared"
+        message = f"the {self.side} has gained {first_few([f'`{name}`' for name in names], 3)} since it was prepared"
         if not self.is_plain:
             raise InvalidMapError(message, help="prepare anew")
-        if self:
-            warnings.warn(f"{message}, and that is not transferred. Prepare anew", StaleWeightsWarning, stacklevel=8)
+        # Programs rely on it that a plain dict may gain keys.
+        warnings.warn(f"{message}, and that is not transferred. Prepare anew", StaleWeightsWarning, stacklevel=8)
 
     def _refuse_equal_names(self, names: Mapping[str, str]) -> None:
         first_key: dict[str, str] = {}
@@ -182,7 +183,7 @@ class LiveState(LiveBuffers):
 
         With `takes_shards`, as in `rebind`, a plain tensor stands for this process's shard.
         """
-        self._refuse_placed_anew(values)
+        self._check_placements_in_place()
         for name, old in self.items():
             new = values.get(name, old)
             if new is old or name in self.ignored:
@@ -191,25 +192,24 @@ class LiveState(LiveBuffers):
                 self._prepared_as[name] = placed_as(old)
             is_shard = is_plain_tensor(new) and (takes_shards or is_plain_tensor(old))
             if not is_shard and placed_as(new) != self._prepared_as[name]:
-                raise self._sharded_otherwise(name)
+                raise self._placement_error(name)
 
-    def _refuse_placed_anew(self, values: Mapping[str, Any]) -> None:
-        """For those of `values` that are the very objects which were read before."""
-        for name in self._placements.changed():
-            if name not in self.ignored and name in values and values[name] is self.get(name):
-                raise self._sharded_otherwise(name)
+    def _check_placements_in_place(self) -> None:
+        """A DTensor that was read before may have been given other placements since."""
+        if changed := [name for name in self._placements.changed() if name not in self.ignored]:
+            raise self._placement_error(changed[0])
 
-    def _sharded_otherwise(self, name: str) -> InvalidMapError:
+    def _placement_error(self, name: str) -> InvalidMapError:
         return InvalidMapError(f"the {self.side}'s `{name}` is no longer sharded as it was", help="prepare anew")
 
     def _refuse_copies(self, values: Mapping[str, Any]) -> None:
-        if self.side != "target" or not self._readers:
+        """A module's own `state_dict`, as a function, gives new values each time, so it is checked only at first."""
+        modules = [reader.module for reader in self._readers] or ([] if self else owner_of_state_dict(self.given))
+        if self.side != "target" or not modules:
             return
         written = {name: value for name, value in values.items() if name not in self.ignored}
-        if copies := copied_entries([reader.module for reader in self._readers], written):
+        if copies := copied_entries(modules, written):
             raise InvalidMapError(
-                f"the target's `{copies[0]}` is not in the memory of a parameter or a buffer, "
-                "so its module would not see what is written",
-                help="pass `state = model.state_dict()` and call `model.load_state_dict(state)` afterwards, "
-                "or name it in `ignore`",
+                f"the target's `{copies[0]}` is a copy that `state_dict()` makes, so its module would not see a write",
+                help="pass `state = model.state_dict()`, and call `model.load_state_dict(state)` afterwards",
             )

@@ -4,7 +4,6 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import torch
@@ -94,15 +93,25 @@ class ModuleReader:
                 yield
 
 
+def owner_of_state_dict(function: Any) -> list[torch.nn.Module]:
+    """The module whose method `state_dict` this is, if any."""
+    owner = getattr(function, "__self__", None)
+    return [owner] if isinstance(owner, torch.nn.Module) and function == owner.state_dict else []
+
+
 def copied_entries(modules: Sequence[torch.nn.Module], state: Mapping[str, Any]) -> list[str]:
-    """The names of the tensors that are in the memory of none of the modules' parameters and buffers."""
-    own = [tensor for module in modules for tensor in chain(module.parameters(), module.buffers())]
-    own_ids = set(map(id, own))
-    others = local_tensors({name: value for name, value in state.items() if id(value) not in own_ids})
-    if not others:
-        return []
-    storages = {tensor.untyped_storage() for tensor in local_tensors_of(own) if tensor.layout == torch.strided}
-    return [name for name, tensor in others.items() if tensor.numel() and tensor.untyped_storage() not in storages]
+    """The names in `state` whose memory a second state dict of the modules does not have."""
+    again = [value for module in modules for value in module.state_dict(keep_vars=True).values()]
+    addresses = set(map(_address, local_tensors_of(again)))
+    return [name for name, tensor in local_tensors(state).items() if _address(tensor) not in addresses]
+
+
+def _address(value: Any) -> int:
+    """0 for a value that has no memory."""
+    try:
+        return value.data_ptr() if isinstance(value, torch.Tensor) and value.numel() else 0
+    except (RuntimeError, ValueError):  # it has no storage, or is a lazy parameter
+        return 0
 
 
 def _is_fsdp1(module: torch.nn.Module) -> bool:
