@@ -28,9 +28,9 @@ class EncodedList:
         return EncodedList(",".join(items))
 
 
-def json_bytes(value: Any) -> bytes:
-    """An `EncodedList` may be a value of a dict, or an item of a list that is one."""
-    return "".join(_texts(value)).encode()
+def json_chunks(value: Any) -> list[bytes]:
+    """The text, in parts. An `EncodedList` may be a value of a dict, or an item of a list that is one."""
+    return [text.encode() for text in _texts(value)]
 
 
 def _texts(value: Any) -> Iterator[str]:

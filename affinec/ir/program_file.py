@@ -6,6 +6,7 @@ import math
 import os
 import struct
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from affinec.geometry.meter import within_memory
 from affinec.ir.budget import StagingBudget, TransferEndpoints
 from affinec.ir.codec import Reader, Writer
 from affinec.ir.dtypes import COPY_ONLY
-from affinec.ir.json_text import json_bytes
+from affinec.ir.json_text import json_chunks
 from affinec.ir.plan import Plan
 from affinec.ir.schedule import Flows, Links, Routes, Schedule, place
 from affinec.ir.topology import Topology, topology_from_json, topology_to_json
@@ -47,13 +48,15 @@ Contents = tuple[Plan, TransferEndpoints, Topology, Schedule]
 
 def _packed(array: Ints) -> np.ndarray:
     """Each value's difference from the one before, in the narrowest type that holds them all."""
-    differences = np.diff(array.reshape(-1), prepend=0)
+    differences = array.flatten()
+    differences[1:] -= array.reshape(-1)[:-1]
     reach = max(int(differences.max(initial=0)), -1 - int(differences.min(initial=0)))
     return differences.astype(f"<i{next(width for width in (1, 2, 4, 8) if reach < 1 << 8 * width - 1)}")
 
 
 @within_memory("encoding the program")
-def _body(contents: Contents) -> bytes:
+def _body(contents: Contents) -> list[bytes | memoryview]:
+    """In parts, which the digest need not join."""
     writer, (plan, endpoints, topology, schedule) = Writer(), contents
     header: dict[str, Any] = {
         "plan": writer.plan(plan),
@@ -79,8 +82,8 @@ def _body(contents: Contents) -> bytes:
     packed = [_packed(array) for array in writer.arrays]
     header["shared"] = writer.shared
     header["arrays"] = [[each.itemsize, *array.shape] for each, array in zip(packed, writer.arrays, strict=True)]
-    text = json_bytes(header)
-    return b"".join([_COUNT.pack(len(text)), text, *(each.data for each in packed)])
+    text = json_chunks(header)
+    return [_COUNT.pack(sum(map(len, text))), *text, *(each.data for each in packed)]
 
 
 def _version(contents: Contents) -> int:
@@ -90,9 +93,10 @@ def _version(contents: Contents) -> int:
     return 2 if any(tensor.derived or tensor.dtype in COPY_ONLY for tensor in tensors) else 1
 
 
-def _digest(body: bytes, version: int) -> bytes:
+def _digest(body: Iterable[bytes | memoryview], version: int) -> bytes:
     digest = hashlib.sha256(MAGIC + struct.pack("<I", version))
-    digest.update(body)
+    for part in body:
+        digest.update(part)
     return digest.digest()
 
 
@@ -101,9 +105,9 @@ def digest_of(contents: Contents) -> str:
 
 
 def save_program(contents: Contents, path: str | os.PathLike[str]) -> None:
-    body, version = _body(contents), _version(contents)
+    body, version = b"".join(_body(contents)), _version(contents)
     stored = zlib.compress(body, 3)
-    write_whole(path, _HEAD.pack(MAGIC, version, len(stored), len(body), _digest(body, version)) + stored)
+    write_whole(path, _HEAD.pack(MAGIC, version, len(stored), len(body), _digest([body], version)) + stored)
 
 
 def is_program(path: Path) -> bool:
@@ -144,7 +148,7 @@ def load_program(path: str | os.PathLike[str]) -> tuple[Contents, str]:
         body = zlib.decompressobj().decompress(stored, min(size, _MAX_BODY) + 1)
     except zlib.error:
         body = b""
-    if len(body) != size or _digest(body, version) != digest:
+    if len(body) != size or _digest([body], version) != digest:
         raise FormatError(f"{path} is damaged: its content does not match its digest")
     try:
         return _parse(body), digest.hex()

@@ -5,7 +5,7 @@ lies wholly in the other, as with tied weights, an all-gather in place or an all
 """
 
 from collections.abc import Iterator, Mapping
-from itertools import product
+from itertools import chain, product
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 
 from affinec.engines.table import READ, WRITE
 from affinec.errors import TransferError
-from affinec.geometry.columns import Bools, Ints, distinct, ints, sum_by
+from affinec.geometry.columns import Bools, Ints, distinct, ints, rows_of, sum_by
 from affinec.ir.layout import LOGICAL
 from affinec.lower.assignments import BlockLowering
 from affinec.program import ProgramIR
@@ -55,10 +55,20 @@ def _shares(a: torch.Tensor, b: torch.Tensor) -> bool:
         return True
 
 
+def _ranges_that_meet(tensors: Mapping[int, torch.Tensor]) -> Iterator[tuple[int, int, int]]:
+    """The start, the stop and the number of each buffer whose range of bytes meets another's, in rising order."""
+    start, stop = np.fromiter(chain.from_iterable(map(byte_range, tensors.values())), np.int64).reshape(-1, 2).T
+    numbers = ints(list(tensors))
+    order = np.lexsort((numbers, stop, start))
+    begins_inside = start[order[1:]] < np.maximum.accumulate(stop[order[:-1]])
+    meets = order[np.union1d(*(np.flatnonzero(begins_inside) + shift for shift in (0, 1)))]
+    return rows_of(start[meets], stop[meets], numbers[meets])
+
+
 def overlapping(tensors: Mapping[int, torch.Tensor], first_target: int = 0) -> Iterator[tuple[int, int]]:
     """The pairs of numbered buffers that share a byte, the second being a target."""
     open_ranges: list[tuple[int, int]] = []
-    for (start, stop), number in sorted((byte_range(tensor), number) for number, tensor in tensors.items()):
+    for start, stop, number in _ranges_that_meet(tensors):
         open_ranges = [(end, other) for end, other in open_ranges if end > start]
         for _, other in open_ranges:
             if max(number, other) >= first_target and _shares(tensors[number], tensors[other]):

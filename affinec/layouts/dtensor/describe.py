@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from affinec.cluster.torch_private import local_shards, local_tensor, placement_key, shard_order, split_factor
 from affinec.errors import InvalidMapError
+from affinec.geometry.columns import Ints, ints
 from affinec.ir.dtypes import DType, as_dtype
 from affinec.ir.layout import Shape
 from affinec.layouts.dtensor.group_state import MeshPosition, StateEntry, TensorPlacement
@@ -92,7 +94,7 @@ def describe(
     meshes: dict[DeviceMesh, int] = {}
     # A model has few kinds of tensors, however many it has.
     kinds: dict[Hashable, tuple[DType, TensorPlacement, bool]] = {}
-    at_address: dict[int, list[StateEntry]] = {}
+    addresses = []
     for name, local in tensors.items():
         value, shape = state_dict[name], local.shape
         placed = placement_key(value) if isinstance(value, DTensor) else placed_as(value)
@@ -104,14 +106,20 @@ def describe(
         dtype, placement, two_ways = kind
         if two_ways:
             position.local_shapes[name] = list(shape)
-        entry = StateEntry(name, dtype, placement, name)
-        if 0 not in shape:  # an empty tensor has no memory to tell a tie by
-            if others := at_address.setdefault(local.data_ptr(), []):
-                same = (e for e in others if e[1:3] == entry[1:3] and _view(tensors[e.name]) == _view(local))
-                entry = entry._replace(tied_to=next(same, entry).name)
-            others.append(entry)
-        entries.append(entry)
+        entries.append(StateEntry(name, dtype, placement, name))
+        addresses.append(-1 if 0 in shape else local.data_ptr())  # an empty tensor has no memory to tell a tie by
+    _mark_ties(entries, ints(addresses), tensors)
     return entries, position
+
+
+def _mark_ties(entries: list[StateEntry], addresses: Ints, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Ties each entry to the first that is the same view of the same memory, and is placed alike."""
+    _, group, sizes = np.unique(addresses, return_inverse=True, return_counts=True)
+    first_name: dict[Hashable, str] = {}
+    for number in np.flatnonzero((sizes[group] > 1) & (addresses >= 0)).tolist():
+        name, dtype, placement, _ = entries[number]
+        key = addresses[number], dtype, placement, _view(tensors[name])
+        entries[number] = StateEntry(name, dtype, placement, first_name.setdefault(key, name))
 
 
 def _view(tensor: torch.Tensor) -> object:
