@@ -39,7 +39,7 @@ def local_tensor(value: Any) -> Any:
     if local is not None:
         return local
     if isinstance(value, weakref.ProxyType) and isinstance(value, torch.Tensor):
-        return value.detach.__self__
+        return value.detach.__self__  # a method that is fetched through a proxy is bound to the tensor itself
     shards = local_shards(value)
     return shards[0].tensor if shards and len(shards) == 1 else value
 

@@ -28,8 +28,8 @@ class EncodedList:
         return EncodedList(",".join(items))
 
 
-def json_chunks(value: Any) -> list[bytes]:
-    """The text, in parts. An `EncodedList` may be a value of a dict, or an item of a list that is one."""
+def json_fragments(value: Any) -> list[bytes]:
+    """The text, not yet joined. An `EncodedList` may be a value of a dict, or an item of a list that is one."""
     return [text.encode() for text in _texts(value)]
 
 

@@ -19,7 +19,7 @@ from affinec.geometry.meter import within_memory
 from affinec.ir.budget import StagingBudget, TransferEndpoints
 from affinec.ir.codec import Reader, Writer
 from affinec.ir.dtypes import COPY_ONLY
-from affinec.ir.json_text import json_chunks
+from affinec.ir.json_text import json_fragments
 from affinec.ir.plan import Plan
 from affinec.ir.schedule import Flows, Links, Routes, Schedule, place
 from affinec.ir.topology import Topology, topology_from_json, topology_to_json
@@ -48,7 +48,7 @@ Contents = tuple[Plan, TransferEndpoints, Topology, Schedule]
 
 def _packed(array: Ints) -> np.ndarray:
     """Each value's difference from the one before, in the narrowest type that holds them all."""
-    differences = array.flatten()
+    differences = array.astype(np.int64, order="C").reshape(-1)
     differences[1:] -= array.reshape(-1)[:-1]
     reach = max(int(differences.max(initial=0)), -1 - int(differences.min(initial=0)))
     return differences.astype(f"<i{next(width for width in (1, 2, 4, 8) if reach < 1 << 8 * width - 1)}")
@@ -56,7 +56,7 @@ def _packed(array: Ints) -> np.ndarray:
 
 @within_memory("encoding the program")
 def _body(contents: Contents) -> list[bytes | memoryview]:
-    """In parts, which the digest need not join."""
+    """Not yet joined, as the digest needs no copy of it."""
     writer, (plan, endpoints, topology, schedule) = Writer(), contents
     header: dict[str, Any] = {
         "plan": writer.plan(plan),
@@ -82,7 +82,7 @@ def _body(contents: Contents) -> list[bytes | memoryview]:
     packed = [_packed(array) for array in writer.arrays]
     header["shared"] = writer.shared
     header["arrays"] = [[each.itemsize, *array.shape] for each, array in zip(packed, writer.arrays, strict=True)]
-    text = json_chunks(header)
+    text = json_fragments(header)
     return [_COUNT.pack(sum(map(len, text))), *text, *(each.data for each in packed)]
 
 

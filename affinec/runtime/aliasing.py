@@ -61,6 +61,7 @@ def _ranges_that_meet(tensors: Mapping[int, torch.Tensor]) -> Iterator[tuple[int
     numbers = ints(list(tensors))
     order = np.lexsort((numbers, stop, start))
     begins_inside = start[order[1:]] < np.maximum.accumulate(stop[order[:-1]])
+    # A range that meets only later ones also meets the very next, as the starts rise.
     meets = order[np.union1d(*(np.flatnonzero(begins_inside) + shift for shift in (0, 1)))]
     return rows_of(start[meets], stop[meets], numbers[meets])
 

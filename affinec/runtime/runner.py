@@ -204,7 +204,7 @@ class Runner:
     def _count_own_write(self) -> None:
         """Tells torch that the targets are written, so that a stale backward pass fails as it should."""
         self.touched, holdings = True, self.holdings
-        with holdings.source_writes.own_write(same_targets=not holdings.memory.target.stand_ins):
+        with holdings.source_writes.own_write(targets_as_bound=not holdings.memory.target.stand_ins):
             if self.versions:
                 with holdings.target_writes.own_write():
                     holdings.memory.target.raise_versions()

@@ -52,12 +52,13 @@ class WriteCounts:
         return sorted(set(self._numbers[before != after].tolist()))
 
     @contextlib.contextmanager
-    def own_write(self, same_targets: bool = True) -> Iterator[None]:
+    def own_write(self, targets_as_bound: bool = True) -> Iterator[None]:
         """Leaves out what the transfer itself adds to its targets' counters, which a source may share.
 
-        While it has the `same_targets`, one write that reaches none of these counters shows that none will.
+        If one write reaches none of these counters, no later write to the same tensors will, so the counting stops.
+        That holds only with `targets_as_bound`: no other tensor has taken the place of a target.
         """
-        if same_targets and not self._may_count_own:
+        if targets_as_bound and not self._may_count_own:
             yield
             return
         before = self.counts()

@@ -133,23 +133,79 @@ def test_a_plain_dict_that_gains_a_tensor_warns():
     assert caught[0].filename == __file__ and torch.equal(target["w"], source["w"])
 
 
-def copy_bias_in_state_dict(model):
-    model.register_state_dict_post_hook(lambda _, state, *__: state.update({"2.bias": state["2.bias"].clone()}))
+def test_rebind_does_not_hide_a_tensor_that_a_plain_dict_has_gained():
+    source, target = {"w": numbered([3])}, {"w": torch.zeros(3)}
+    with affinec.prepare_state_dicts(source, target) as transfer:
+        source["extra"] = torch.ones(1)
+        with pytest.warns(affinec.StaleWeightsWarning, match="has gained `extra`") as caught:
+            transfer.rebind(source=source)
+        del source["extra"]
+        transfer.run()
+    assert caught[0].filename == __file__ and torch.equal(target["w"], source["w"])
 
 
-@pytest.mark.parametrize("given", [lambda model: model, lambda model: model.state_dict])
-def test_a_target_module_whose_state_dict_has_a_copy_is_refused(given):
-    copy_bias_in_state_dict(target := network(1))
+def test_rebind_does_not_hide_a_tensor_that_a_module_has_gained():
+    with affinec.prepare_state_dicts(source := network(), target := network(1)) as transfer:
+        for model in (source, target):
+            model.register_buffer("extra", torch.ones(1))
+        with pytest.raises(affinec.AffinecError, match="has gained `extra`"):
+            transfer.rebind(source=source, target=target)
+
+
+def copy_bias_in_state_dict(model, copy_of=torch.clone):
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update({"2.bias": copy_of(state["2.bias"])}))
+
+
+AS_MODULE_OR_METHOD = pytest.mark.parametrize("given", [lambda model: model, lambda model: model.state_dict])
+
+
+@AS_MODULE_OR_METHOD
+@pytest.mark.parametrize("copy_of", [torch.clone, torch.empty(1).copy_], ids=["new memory", "same memory"])
+def test_a_target_module_whose_state_dict_has_a_copy_is_refused(given, copy_of):
+    copy_bias_in_state_dict(target := network(1), copy_of)
     with pytest.raises(affinec.InvalidMapError, match=r"`2.bias` is a copy"):
         affinec.prepare_state_dicts(network(), given(target))
     affinec.prepare_state_dicts(network(), given(target), ignore=["2.bias"]).close()
 
 
-def test_a_target_module_that_begins_to_give_a_copy_is_refused():
-    with affinec.prepare_state_dicts(network(), target := network(1)) as transfer:
+def test_a_copy_under_another_name_is_refused():
+    source, target = network(), network(1)
+    for model in (source, target):
+        model.register_state_dict_post_hook(lambda _, state, *__: state.update(last=state.pop("2.bias").clone()))
+    with pytest.raises(affinec.InvalidMapError, match="`last` is a copy"):
+        affinec.prepare_state_dicts(source, target)
+
+
+def test_a_copy_in_a_wrapped_module_or_in_a_chunk_is_refused():
+    model, cache = network(1), torch.empty(1)
+    model[2].register_state_dict_post_hook(
+        lambda layer, state, prefix, _: state.update({f"{prefix}bias": cache.copy_(layer.bias.detach())})
+    )
+    with pytest.raises(affinec.InvalidMapError, match=r"`2.bias` is a copy"):
+        affinec.prepare_state_dicts(network(), checkpoint_wrapper(model))
+    with pytest.raises(affinec.InvalidMapError, match=r"`model1.2.bias` is a copy"):
+        affinec.prepare_state_dicts([network(), network()], [network(), model])
+
+
+@AS_MODULE_OR_METHOD
+def test_a_target_module_that_begins_to_give_a_copy_is_refused(given):
+    with affinec.prepare_state_dicts(network(), given(target := network(1))) as transfer:
         copy_bias_in_state_dict(target)
         with pytest.raises(affinec.TransferError, match=r"`2.bias` is a copy"):
             transfer.run()
+
+
+def test_a_state_dict_method_that_takes_no_arguments_is_a_target():
+    class Scale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.zeros(1)
+
+        def state_dict(self):
+            return {"scale": self.scale}
+
+    sync({"scale": torch.ones(1)}, (target := Scale()).state_dict)
+    assert target.scale == 1
 
 
 def test_a_target_module_may_keep_a_tensor_in_a_plain_attribute():

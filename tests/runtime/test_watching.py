@@ -209,7 +209,7 @@ def test_a_change_while_another_thread_compares_is_not_lost(monkeypatch):
     assert side.moved() == "w"
 
 
-def test_a_proxy_stands_for_its_tensor(either_way):
+def test_a_proxy_that_is_prepared_stands_for_its_tensor(either_way):
     w, target = weight() + 1, {"w": weight()}
     with affinec.prepare(program_for("w"), {"w": weakref.proxy(w)}, target) as transfer:
         transfer.start().wait()
@@ -219,7 +219,7 @@ def test_a_proxy_stands_for_its_tensor(either_way):
             transfer.run()
 
 
-def test_a_proxy_in_the_place_of_a_tensor_is_never_read_as_one(either_way):
+def test_a_proxy_that_replaces_a_bound_tensor_counts_as_a_move(either_way):
     side = source_of(given := {"w": (w := weight())})
     given["w"] = weakref.proxy(w)
     assert [side.moved(), side.moved()] == ["w", "w"]

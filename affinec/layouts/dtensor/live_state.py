@@ -14,8 +14,9 @@ import torch
 
 from affinec.engines.host.dict_watch import DictWatch
 from affinec.errors import InvalidMapError, StaleWeightsWarning, first_few
+from affinec.layouts.dtensor.copied_entries import copied_entries, owner_of_state_dict
 from affinec.layouts.dtensor.describe import is_plain_tensor, local_tensors, placed_as
-from affinec.layouts.dtensor.modules import ModuleReader, copied_entries, owner_of_state_dict
+from affinec.layouts.dtensor.modules import ModuleReader, merged_chunks
 from affinec.layouts.dtensor.owners import OwnerWatch
 from affinec.layouts.dtensor.placement_watch import PlacementWatch
 from affinec.layouts.dtensor.wrappers import may_be_wrapped, own_names
@@ -37,6 +38,7 @@ class LiveState(LiveBuffers):
         self._readers: list[ModuleReader] = []  # none where a state dict was given or returned
         self._keys: list[str] | None = None
         self._names: dict[str, str] = {}  # by key
+        self._prepared_names: frozenset[str] | None = None  # any other tensor has been gained since
         self._values: list[Any] = []  # by key, in order
         self._items: DictWatch | None = None  # of the state dict that those are from
         self._prepared_as: dict[str, Hashable] = {}  # the first placement of each name whose value has been replaced
@@ -100,6 +102,7 @@ class LiveState(LiveBuffers):
 
     def replaced_by(self, given: Any) -> LiveState:
         other = LiveState(given, self.side, self.ignore, unwrap=self._unwrap or not may_be_wrapped(self))
+        other._prepared_names = self._prepared_names
         other.read()
         self._check_placements(other, takes_shards=True)
         other._prepared_as = self._prepared_as
@@ -129,12 +132,7 @@ class LiveState(LiveBuffers):
             )
         if [id(reader.module) for reader in self._readers] != list(map(id, chunks)):
             self._readers = [ModuleReader(chunk, written=self.side == "target") for chunk in chunks]
-        states = [reader.read() for reader in self._readers]
-        if len(states) == 1:
-            return states[0]
-        # Megatron's virtual stages, under the names of the `megatron` preset.
-        named = ((number, state, own_names(state)) for number, state in enumerate(states))
-        return {f"model{number}.{name}": state[key] for number, state, names in named for key, name in names.items()}
+        return merged_chunks([reader.read() for reader in self._readers])
 
     def _name(self, keys: list[str], state: Mapping[str, Any]) -> None:
         if odd := [key for key in keys if not isinstance(key, str)]:
@@ -152,10 +150,12 @@ class LiveState(LiveBuffers):
         if len(present) < len(names):
             self._refuse_equal_names(names)
         ignored = {name for key, name in names.items() if ignores(key) or ignores(name)} if self.ignore else set()
-        if self._keys is not None and (self or not self.is_plain):  # affinec itself may fill a dict that is empty
-            gained = {key: name for key, name in own.items() if name not in self and name not in ignored}
+        if (prepared := self._prepared_names) is not None:
+            gained = {key: name for key, name in own.items() if name not in prepared and name not in ignored}
             self._report_gained(list(gained.values()))
             names = {key: name for key, name in names.items() if key not in gained}
+        elif names or not self.is_plain:  # affinec itself may fill a dict that is empty
+            self._prepared_names = frozenset(present)
         gone = [name for name in self if name not in present]
         if lost := [name for name in gone if name not in self.ignored and isinstance(self[name], torch.Tensor)]:
             raise InvalidMapError(f"the {self.side}'s `{lost[0]}` is missing now", help="prepare anew")
@@ -203,13 +203,14 @@ class LiveState(LiveBuffers):
         return InvalidMapError(f"the {self.side}'s `{name}` is no longer sharded as it was", help="prepare anew")
 
     def _refuse_copies(self, values: Mapping[str, Any]) -> None:
-        """A module's own `state_dict`, as a function, gives new values each time, so it is checked only at first."""
-        modules = [reader.module for reader in self._readers] or ([] if self else owner_of_state_dict(self.given))
+        owner = owner_of_state_dict(self.given)
+        modules = [reader.module for reader in self._readers] if owner is None else [owner]
         if self.side != "target" or not modules:
             return
         written = {name: value for name, value in values.items() if name not in self.ignored}
         if copies := copied_entries(modules, written):
             raise InvalidMapError(
                 f"the target's `{copies[0]}` is a copy that `state_dict()` makes, so its module would not see a write",
-                help="pass `state = model.state_dict()`, and call `model.load_state_dict(state)` afterwards",
+                help="pass `state = model.state_dict()`, and call `model.load_state_dict(state)` afterwards. "
+                "If it is no weight, name it in `ignore`",
             )

@@ -3,15 +3,13 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from affinec.cluster.torch_private import local_tensors_of
 from affinec.errors import InvalidMapError
 from affinec.layouts.dtensor import wrappers
-from affinec.layouts.dtensor.describe import local_tensors
 from affinec.layouts.transformers.installed import class_name
 from affinec.layouts.transformers.model import config_of
 
@@ -93,25 +91,12 @@ class ModuleReader:
                 yield
 
 
-def owner_of_state_dict(function: Any) -> list[torch.nn.Module]:
-    """The module whose method `state_dict` this is, if any."""
-    owner = getattr(function, "__self__", None)
-    return [owner] if isinstance(owner, torch.nn.Module) and function == owner.state_dict else []
-
-
-def copied_entries(modules: Sequence[torch.nn.Module], state: Mapping[str, Any]) -> list[str]:
-    """The names in `state` whose memory a second state dict of the modules does not have."""
-    again = [value for module in modules for value in module.state_dict(keep_vars=True).values()]
-    addresses = set(map(_address, local_tensors_of(again)))
-    return [name for name, tensor in local_tensors(state).items() if _address(tensor) not in addresses]
-
-
-def _address(value: Any) -> int:
-    """0 for a value that has no memory."""
-    try:
-        return value.data_ptr() if isinstance(value, torch.Tensor) and value.numel() else 0
-    except (RuntimeError, ValueError):  # it has no storage, or is a lazy parameter
-        return 0
+def merged_chunks(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """One state dict of Megatron's virtual stages, under the names of the `megatron` preset."""
+    if len(states) == 1:
+        return states[0]
+    named = ((number, state, wrappers.own_names(state)) for number, state in enumerate(states))
+    return {f"model{number}.{name}": state[key] for number, state, names in named for key, name in names.items()}
 
 
 def _is_fsdp1(module: torch.nn.Module) -> bool:
