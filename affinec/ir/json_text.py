@@ -28,7 +28,7 @@ class EncodedList:
         return EncodedList(",".join(items))
 
 
-def json_fragments(value: Any) -> list[bytes]:
+def json_bytes(value: Any) -> list[bytes]:
     """The text, not yet joined. An `EncodedList` may be a value of a dict, or an item of a list that is one."""
     return [text.encode() for text in _texts(value)]
 

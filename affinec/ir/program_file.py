@@ -19,7 +19,7 @@ from affinec.geometry.meter import within_memory
 from affinec.ir.budget import StagingBudget, TransferEndpoints
 from affinec.ir.codec import Reader, Writer
 from affinec.ir.dtypes import COPY_ONLY
-from affinec.ir.json_text import json_fragments
+from affinec.ir.json_text import json_bytes
 from affinec.ir.plan import Plan
 from affinec.ir.schedule import Flows, Links, Routes, Schedule, place
 from affinec.ir.topology import Topology, topology_from_json, topology_to_json
@@ -82,7 +82,7 @@ def _body(contents: Contents) -> list[bytes | memoryview]:
     packed = [_packed(array) for array in writer.arrays]
     header["shared"] = writer.shared
     header["arrays"] = [[each.itemsize, *array.shape] for each, array in zip(packed, writer.arrays, strict=True)]
-    text = json_fragments(header)
+    text = json_bytes(header)
     return [_COUNT.pack(sum(map(len, text))), *text, *(each.data for each in packed)]
 
 

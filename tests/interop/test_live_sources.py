@@ -253,6 +253,9 @@ def swap_dtensors():
             for attempt in (transfer.run, lambda: transfer.rebind(source={"w": source["w"].detach()})):
                 with pytest.raises(affinec.AffinecError, match="`w` is no longer sharded as it was"):
                     attempt()
+        torch.utils.swap_tensors(source["w"], DTensor.from_local(torch.full([2], 5.0), mesh, [Replicate()]))
+        transfer.run()
+        assert target["w"].tolist() == [5, 5]
 
 
 def test_a_dtensor_that_is_swapped_is_followed_only_if_it_is_placed_alike():

@@ -110,7 +110,7 @@ reshard train -> serve
     return table_bytes(transfer, trainers), program.schedule(trainers).series.bounds[-1]
 
 
-def test_ten_times_the_layers_cost_at_most_twice_the_table_memory():
+def test_ten_times_the_layers_in_as_many_messages_cost_at_most_twice_the_table_memory():
     (few, members), (many, more_members) = mixture_of_experts(4), mixture_of_experts(40)
     assert more_members == 10 * members
     assert 0 < many <= 2 * few

@@ -203,9 +203,11 @@ class LiveState(LiveBuffers):
         return InvalidMapError(f"the {self.side}'s `{name}` is no longer sharded as it was", help="prepare anew")
 
     def _refuse_copies(self, values: Mapping[str, Any]) -> None:
+        if self.side != "target":
+            return
         owner = owner_of_state_dict(self.given)
         modules = [reader.module for reader in self._readers] if owner is None else [owner]
-        if self.side != "target" or not modules:
+        if not modules:
             return
         written = {name: value for name, value in values.items() if name not in self.ignored}
         if copies := copied_entries(modules, written):
