@@ -20,7 +20,7 @@ from running import UNEVEN, WORKLOADS, Workload
 
 import affinec
 from affinec.cluster.launch import launch
-from affinec.trial import filled
+from affinec.trial.run import filled
 
 TARGET = 0.3
 

@@ -21,7 +21,7 @@ from common import duration, medians, print_table
 
 import affinec
 from affinec.cluster.launch import launch
-from affinec.threads import in_thread
+from affinec.cluster.threads import in_thread
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))

@@ -9,8 +9,8 @@ import torch
 import affinec
 from affinec.ir.topology import Link
 from affinec.layouts.dsl.reference import Reference
-from affinec.samples import Samples
-from affinec.trial import filled
+from affinec.trial.run import filled
+from affinec.trial.samples import Samples
 
 CASES = sorted((Path(__file__).parent / "cases").glob("*.shard"))
 POISON = 0xA5

@@ -16,7 +16,7 @@ SCRIPT = """
 import sys
 import affinec
 from affinec.cli import main
-from affinec.resources import data_path
+from affinec.files.resources import data_path
 assert affinec.__file__.startswith(sys.argv[1]), affinec.__file__
 assert list(data_path("runtime", "").glob("*.cu")) and str(data_path("runtime", "")).startswith(sys.argv[1])
 print(affinec.__version__)

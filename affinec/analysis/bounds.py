@@ -11,8 +11,8 @@ from affinec.errors import first_few
 from affinec.geometry.columns import distinct, ints, rows_of, sum_by
 from affinec.ir.schedule import PlacedBatch
 from affinec.ir.topology import Link, Topology
-from affinec.program import ProgramIR
 from affinec.schedule.flows import Demand
+from affinec.schedule.program import ProgramIR
 
 Group = frozenset[int]
 

@@ -13,10 +13,10 @@ from affinec.errors import LimitError
 from affinec.geometry.columns import Ints, bounds_of, expand, ints, rows_of
 from affinec.ir.layout import LOCAL, LOGICAL, Buffer, LayoutIR, Part, Shape
 from affinec.plan.readings import Readings
-from affinec.program import ProgramIR
 from affinec.schedule.expand.messages import slices_of
 from affinec.schedule.expand.process import RECEIVE, SEND, ProcessSchedule
 from affinec.schedule.expand.steps import steps_of
+from affinec.schedule.program import ProgramIR
 
 MAX_CELLS = 1 << 24
 MAX_MESSAGES = 1 << 18

@@ -10,7 +10,7 @@ from affinec.ir.layout import LOCAL
 from affinec.ir.plan import Template
 from affinec.ir.schedule import Schedule
 from affinec.ir.topology import Topology
-from affinec.program import ProgramIR
+from affinec.schedule.program import ProgramIR
 
 
 class CopyCosts(NamedTuple):

@@ -13,8 +13,8 @@ from affinec.errors import AffinecError
 from affinec.geometry.columns import Floats, Ints, bounds_of, distinct, ints, sum_by
 from affinec.ir.schedule import Routes, Schedule
 from affinec.ir.topology import BANDWIDTHS, Link, Topology
-from affinec.program import ProgramIR
 from affinec.schedule.deltas import MOST_CHANGED, recoverable
+from affinec.schedule.program import ProgramIR
 
 # What one core of the machine in docs/benchmarks.md does. The work is on the host wherever the buffers are.
 _SCAN_RATE = 6e9  # bytes compared a second

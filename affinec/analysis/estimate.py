@@ -13,9 +13,9 @@ from affinec.analysis.stream import MAX_ROUNDS, round_span, simulate_links
 from affinec.errors import LimitError
 from affinec.geometry.columns import Floats, Ints, expand, ints
 from affinec.ir.topology import DURATIONS, Topology
-from affinec.program import ProgramIR
 from affinec.schedule.expand.process import RECEIVE, SEND, ProcessSchedule
 from affinec.schedule.expand.steps import steps_of
+from affinec.schedule.program import ProgramIR
 
 MAX_LISTED = 1 << 18
 """The most messages that are written out and paired up one by one."""

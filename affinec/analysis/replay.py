@@ -15,7 +15,7 @@ from affinec.analysis.cells import NOTHING, CellMoves, CellStep, ProcessCells, S
 from affinec.analysis.script import Message, ScheduleError, Script, ScriptStep, pair_up
 from affinec.geometry.columns import Ints, ints, order_by
 from affinec.ir.schedule import Columns
-from affinec.program import ProgramIR
+from affinec.schedule.program import ProgramIR
 
 _NEVER = 1 << 62
 

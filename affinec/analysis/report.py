@@ -19,8 +19,8 @@ from affinec.ir.schedule import Flows, Routes
 from affinec.ir.topology import Topology, topology_to_json
 from affinec.plan.exchanges import maxima_exchange, scale_fetch
 from affinec.plan.readings import Readings
-from affinec.program import ProgramIR
 from affinec.schedule.flows import Demand, find_flows
+from affinec.schedule.program import ProgramIR
 
 _COSTLIEST = 10
 

@@ -7,7 +7,7 @@ import numpy as np
 from affinec.analysis.machine import MAX_CELLS, THREAD, Machine, Recorder, Round, Simulation
 from affinec.geometry.columns import Floats, Ints, ceildiv, ints
 from affinec.ir.topology import Topology
-from affinec.program import ProgramIR
+from affinec.schedule.program import ProgramIR
 
 MAX_ROUNDS = 1 << 13
 MAX_MESSAGES = 1 << 25

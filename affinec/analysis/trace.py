@@ -7,9 +7,9 @@ import numpy as np
 
 from affinec.analysis.timeline import RECEIVING, SENDING, TRACKS, Activities, Arrows, Timeline
 from affinec.geometry.columns import ints, rows_of
-from affinec.program import ProgramIR
 from affinec.schedule.expand.process import RECEIVE, SEND
 from affinec.schedule.expand.steps import steps_of
+from affinec.schedule.program import ProgramIR
 
 Event = dict[str, Any]
 

@@ -16,8 +16,8 @@ from affinec.formats.base import PART_BYTES, OutputOptions
 from affinec.formats.registry import outputs, resolve_target
 from affinec.formats.safetensors import Safetensors
 from affinec.ir.dtypes import DType
+from affinec.ir.sizes import bytes_of
 from affinec.layouts.presets.specs import Preset
-from affinec.sizes import bytes_of
 
 
 class Converted(NamedTuple):

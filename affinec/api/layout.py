@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from affinec.errors import SpecError
+from affinec.files.text import read_text
 from affinec.ir.layout import LayoutIR, Spec
-from affinec.textfile import read_text
 
 
 class Layout(LayoutIR):

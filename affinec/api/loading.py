@@ -42,8 +42,8 @@ from affinec.lower.gather import LoadCopier
 from affinec.lower.spaces import Bytes, Shards
 from affinec.plan.planner import plan_transfers
 from affinec.runtime import devices
-from affinec.runtime.aliasing import overlapping
-from affinec.runtime.buffers import TensorSpace, buffer_fault, torch_dtype
+from affinec.runtime.bind.aliasing import overlapping
+from affinec.runtime.bind.buffers import TensorSpace, buffer_fault, torch_dtype
 from affinec.runtime.writes import count_write
 
 

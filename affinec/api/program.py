@@ -14,8 +14,8 @@ from affinec.ir.layout import MAX_PROCESSES, Spec
 from affinec.ir.plan import Plan
 from affinec.ir.program_file import load_program
 from affinec.ir.topology import DEFAULT_TOPOLOGY, Topology
-from affinec.program import ProgramIR
 from affinec.schedule.expand.process import Overview, ProcessSchedule
+from affinec.schedule.program import ProgramIR
 
 
 class Program(ProgramIR):

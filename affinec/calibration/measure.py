@@ -16,7 +16,7 @@ from affinec.cluster import host
 from affinec.cluster.agreement import connected
 from affinec.errors import TransferError
 from affinec.runtime.transports.choice import transport_class
-from affinec.trial import choose_device, filled
+from affinec.trial.run import choose_device, filled
 
 _TIMEOUT = 300.0
 _BURST = 3  # runs in a row; the first only warms the caches and brings the processes into step

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import affinec
 from affinec.ir.budget import StagingBudget
-from affinec.program import ProgramIR
+from affinec.schedule.program import ProgramIR
 
 
 class Probe(NamedTuple):

@@ -3,9 +3,9 @@
 from affinec.checkpoint.mismatch import Mismatch
 from affinec.checkpoint.weights import Weights
 from affinec.errors import FormatError
+from affinec.files.model_config import CONFIG
 from affinec.formats.inputs import some
 from affinec.layouts.presets.specs import Preset
-from affinec.model_config import CONFIG
 
 _MERGE = "merge it into its base model with PEFT's merge_and_unload()"
 

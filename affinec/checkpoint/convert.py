@@ -30,13 +30,13 @@ from affinec.cluster.agreement import ALONE, all_or_none, connected
 from affinec.cluster.control import Control
 from affinec.cluster.launch import torchrun_group, torchrun_rank
 from affinec.errors import FormatError, TransferError
+from affinec.files.model_config import CONFIG
 from affinec.formats.base import Output, OutputFile, OutputOptions
 from affinec.formats.inputs import InputFile
 from affinec.formats.registry import outputs
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.presets.specs import Preset
 from affinec.lower.gather import LoadCopier
-from affinec.model_config import CONFIG
 from affinec.plan.planner import plan_transfers
 
 _MAX_GROUP = 16

@@ -22,10 +22,10 @@ from affinec.checkpoint import system
 from affinec.checkpoint.sidecars import MODEL_FILES
 from affinec.checkpoint.writer import FileWriter, writing
 from affinec.errors import TransferError
-from affinec.files import local_path
+from affinec.files.model_config import CHAT_TEMPLATES, CONFIG, is_side_folder
+from affinec.files.paths import local_path
 from affinec.formats import registry
 from affinec.formats.inputs import inside, some
-from affinec.model_config import CHAT_TEMPLATES, CONFIG, is_side_folder
 
 _MAX_LINKS = 40
 _LOCK = "lock"

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from affinec.checkpoint.locate import locate
 from affinec.errors import AffinecError, FormatError, SpecError, expect
-from affinec.files import local_path
+from affinec.files.model_config import CONFIG, read_config
+from affinec.files.paths import local_path
+from affinec.files.text import read_text
 from affinec.formats.base import Checkpoint
 from affinec.formats.hub import fetch
 from affinec.formats.registry import open_checkpoint
@@ -22,8 +24,6 @@ from affinec.layouts.builder import LayoutBuilder, Shard, Sharding
 from affinec.layouts.dsl.load import load_spec_of_files
 from affinec.layouts.presets.family import ConfigError
 from affinec.layouts.presets.specs import Config, Preset, as_config, fitted_config, preset_layout, tensor_dtypes
-from affinec.model_config import CONFIG, read_config
-from affinec.textfile import read_text
 
 PathText = str | os.PathLike[str]
 

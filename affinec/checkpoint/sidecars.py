@@ -10,10 +10,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from affinec.files.model_config import CONFIG, is_side_folder
 from affinec.formats.manifest import MANIFEST
 from affinec.ir.dtypes import FLOAT_BITS, DType
 from affinec.ir.layout import LayoutIR
-from affinec.model_config import CONFIG, is_side_folder
 
 ADAPTER_CONFIG = "adapter_config.json"
 

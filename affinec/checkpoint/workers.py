@@ -7,9 +7,9 @@ from functools import partial
 
 from affinec.checkpoint import system
 from affinec.cluster.host import usable_cores
+from affinec.cluster.threads import in_thread
 from affinec.lower.gather import ComputedSource, Gatherer, LoadCopier
 from affinec.lower.spaces import AddressSpace, Bytes
-from affinec.threads import in_thread
 
 Task = Callable[[Gatherer, Bytes], int]
 """Given a thread's gatherer and window, it does its work and returns the bytes that count as progress."""

@@ -8,7 +8,7 @@ import typer
 
 from affinec.cli.run import AUTO, DeviceKind, TransportKind
 from affinec.errors import AffinecError
-from affinec.files import write_whole
+from affinec.files.paths import write_whole
 
 _LINKS = ("intra_node", "inter_node")
 

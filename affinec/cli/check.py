@@ -9,7 +9,7 @@ import affinec
 from affinec.analysis.units import counted
 from affinec.cli.options import ConfigFile, Defines, config_of, params_of
 from affinec.errors import SpecError, printable
-from affinec.textfile import read_text
+from affinec.files.text import read_text
 
 
 def command(

@@ -19,7 +19,7 @@ from affinec.cli.options import (
     topology_of,
 )
 from affinec.errors import printable
-from affinec.files import refuse_to_replace
+from affinec.files.paths import refuse_to_replace
 
 
 class Stage(StrEnum):
@@ -50,7 +50,7 @@ def command(
         print(printable(f"wrote {output}: {program.source.name} -> {program.target.name} on {program.size} processes"))
         return
 
-    from affinec.emit import layout_text, plan_text, schedule_text
+    from affinec.analysis.emit import layout_text, plan_text, schedule_text
 
     stages = {
         Stage.layout: chain(layout_text(program.source), layout_text(program.target)),

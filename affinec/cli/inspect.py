@@ -13,7 +13,7 @@ import affinec
 from affinec.cli.options import ConfigFile, Defines, PerPeer, TopologyFile, Total, topology_of
 from affinec.cli.programs import program_of
 from affinec.errors import printable
-from affinec.files import refuse_to_replace, write_whole
+from affinec.files.paths import refuse_to_replace, write_whole
 
 if TYPE_CHECKING:
     from affinec.analysis.report import Costs

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from affinec.errors import AffinecError
-from affinec.sizes import bytes_of
+from affinec.ir.sizes import bytes_of
 
 if TYPE_CHECKING:
     from affinec.ir.budget import StagingBudget
@@ -59,7 +59,7 @@ def params_of(defines: list[str] | None) -> dict[str, str]:
 
 
 def config_of(path: Path | None) -> dict[str, Any] | None:
-    from affinec.model_config import read_config
+    from affinec.files.model_config import read_config
 
     return None if path is None else read_config(path)
 

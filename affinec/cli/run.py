@@ -11,7 +11,7 @@ import typer
 from affinec.cli.options import ConfigFile, Defines, PerPeer, TopologyFile, Total, config_of, params_of
 from affinec.cli.programs import program_of
 from affinec.errors import TransferError
-from affinec.files import refuse_to_replace, write_whole
+from affinec.files.paths import refuse_to_replace, write_whole
 from affinec.runtime.transports import TRANSPORTS
 
 
@@ -53,7 +53,7 @@ def command(
     program = program_of(path, defines, config, per_peer, total, topology)
 
     from affinec.cluster.launch import torchrun_rank
-    from affinec.trial import Trial, check_buffers_fit, run_here, run_on_processes
+    from affinec.trial.run import Trial, check_buffers_fit, run_here, run_on_processes
 
     trial = Trial(
         path if verify else None, params_of(defines), device.value, transport.value, repeat, timeout, config_of(config)

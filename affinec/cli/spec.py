@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from affinec.errors import AffinecError
-from affinec.files import local_path
+from affinec.files.paths import local_path
 
 _IMPORT = re.compile(r'import "affinec:(\w+)"')
 
@@ -24,9 +24,9 @@ def command(
     """Print the spec that takes a model from one preset to another."""
     from affinec.api.layout import parse
     from affinec.checkpoint.layouts import tensors_in
+    from affinec.files.model_config import CONFIG, read_config
     from affinec.formats.registry import format_of, open_checkpoint
     from affinec.layouts.presets.specs import Preset, hiding_preset_lines, spec_text
-    from affinec.model_config import CONFIG, read_config
 
     presets = Preset.parse(source), Preset.parse(target)
     tensors = None

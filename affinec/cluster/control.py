@@ -18,8 +18,8 @@ from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
 from affinec.cluster.channel import Channel, frame
+from affinec.cluster.threads import in_thread
 from affinec.errors import AffinecError, TransferError, first_few
-from affinec.threads import in_thread
 
 T = TypeVar("T")
 

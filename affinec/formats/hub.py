@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from affinec.errors import FormatError, expect
-from affinec.files import local_path
+from affinec.files.model_config import is_side_folder
+from affinec.files.paths import local_path
 from affinec.formats.safetensors import ADAPTER_FILES
-from affinec.model_config import is_side_folder
 
 # `Path` turns `hf://name` into `hf:/name`.
 _NAME = re.compile(r"hf:/+(?P<model>[^/@]+(?:/[^/@]+)?)(?:@(?P<revision>[^/]+))?(?:/+(?P<folder>.*))?")

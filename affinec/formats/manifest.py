@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from affinec.errors import FormatError
+from affinec.files.text import read_json
 from affinec.formats.inputs import counts, inside
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import ints
@@ -34,7 +35,6 @@ from affinec.ir.layout import (
     quantized_forms,
 )
 from affinec.ir.quantization import Derivation
-from affinec.textfile import read_json
 
 MANIFEST = "affinec.json"
 FORMAT, VERSION = "affinec checkpoint", 2

@@ -16,14 +16,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from affinec.errors import FormatError, LimitError, TransferError
+from affinec.files.model_config import CONFIG, read_config
+from affinec.files.text import read_json, unique_keys
 from affinec.formats.base import Checkpoint, Output, OutputFile, OutputOptions, file_parts
 from affinec.formats.inputs import InputFile, Stored, counts, inside, refuse_lfs_pointer, some
 from affinec.formats.manifest import MANIFEST, LayoutRecord, manifest_text, read_manifest
 from affinec.geometry.columns import Ints, bounds_of, ints
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import MAX_BYTES, LayoutIR, Shape
-from affinec.model_config import CONFIG, read_config
-from affinec.textfile import read_json, unique_keys
 
 HF_FILE, HF_INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_model.safetensors"

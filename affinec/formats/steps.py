@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from affinec.errors import FormatError
+from affinec.files.model_config import CONFIG
+from affinec.files.text import read_json, read_text
 from affinec.formats.inputs import inside
-from affinec.model_config import CONFIG
-from affinec.textfile import read_json, read_text
 
 _LATEST = "latest"  # DeepSpeed's: the name of a folder
 _ITERATION = "latest_checkpointed_iteration.txt"  # Megatron's and verl's: a number, or "release"

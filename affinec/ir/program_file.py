@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from affinec.errors import AffinecError, FormatError, expect
-from affinec.files import write_whole
+from affinec.files.paths import write_whole
 from affinec.geometry.columns import Ints
 from affinec.geometry.meter import within_memory
 from affinec.ir.budget import StagingBudget, TransferEndpoints

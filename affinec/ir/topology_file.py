@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from affinec.errors import FormatError, Label, Span, suggest
+from affinec.files.text import read_text
 from affinec.ir.layout import MAX_PROCESSES
-from affinec.textfile import read_text
 
 BANDWIDTHS = (1.0, 1e18)
 DURATIONS = (0.0, 3600.0)

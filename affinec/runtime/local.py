@@ -10,13 +10,13 @@ import torch
 
 from affinec.errors import LimitError, TransferError
 from affinec.geometry.columns import Ints
-from affinec.program import ProgramIR
 from affinec.runtime import devices
-from affinec.runtime.binding import Binding, Holdings
-from affinec.runtime.buffers import Side, torch_dtype
-from affinec.runtime.scales import ScalePrograms, ScaleStage
+from affinec.runtime.bind.binding import Binding, Holdings
+from affinec.runtime.bind.buffers import Side, torch_dtype
+from affinec.runtime.stages.scales import ScalePrograms, ScaleStage
 from affinec.schedule.expand.process import RECEIVE, SEND
 from affinec.schedule.expand.steps import Steps, lay_out_arena, steps_of
+from affinec.schedule.program import ProgramIR
 
 ByRank = Mapping[int, Mapping[str, torch.Tensor]]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from affinec.cluster.control import Control
 from affinec.geometry.columns import ceildiv, changes
-from affinec.runtime.binding import Binding, StepWork
+from affinec.runtime.bind.binding import Binding, StepWork
 from affinec.runtime.devices import wait_for_gpus
 from affinec.runtime.wiring import Wiring
 

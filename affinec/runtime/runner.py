@@ -9,21 +9,21 @@ from typing import Any
 from affinec.cluster.control import Control
 from affinec.geometry.columns import Ints
 from affinec.live import LiveBuffers
-from affinec.program import ProgramIR
-from affinec.runtime.binding import Binding, Holdings
+from affinec.runtime.bind.binding import Binding, Holdings
 from affinec.runtime.delta.binding import Codec, SnapshotBinding
 from affinec.runtime.delta.messages import Slots
 from affinec.runtime.delta.snapshot import Snapshot
 from affinec.runtime.delta.versions import NO_VERSION, Versions
 from affinec.runtime.devices import HOST, wait_for_gpus
 from affinec.runtime.pipeline import Interval, Pipeline
-from affinec.runtime.scale_exchanges import ScaleExchanges
+from affinec.runtime.stages.scale_exchanges import ScaleExchanges
 from affinec.runtime.stats import TransferStats
 from affinec.runtime.telemetry import Telemetry, timeline_of
 from affinec.runtime.verify import Verifier
 from affinec.runtime.votes import AgreedError, Vote, agree_on_outcome, agree_to_start
 from affinec.runtime.wiring import Wiring
 from affinec.runtime.writes import WriteCounts
+from affinec.schedule.program import ProgramIR
 
 
 @dataclass

@@ -19,26 +19,26 @@ from affinec.cluster.agreement import all_or_none, fault_of
 from affinec.cluster.control import Control, checked_timeout
 from affinec.cluster.group import membership
 from affinec.cluster.rendezvous import Meeting, meet
+from affinec.cluster.threads import in_thread, others_may_write
 from affinec.errors import AffinecError, TransferError, expect, suggest
 from affinec.ir.budget import whole_number
 from affinec.live import LiveBuffers
-from affinec.program import ProgramIR
-from affinec.runtime.binding import Holdings
-from affinec.runtime.buffers import Side
+from affinec.runtime.bind.binding import Holdings
+from affinec.runtime.bind.buffers import Side
 from affinec.runtime.devices import streams_end_within
 from affinec.runtime.handle import Handle
 from affinec.runtime.local import check_program
 from affinec.runtime.pipeline import Interval
 from affinec.runtime.runner import Runner, RunRequest
-from affinec.runtime.scale_exchanges import Connection, ScaleExchanges
-from affinec.runtime.scales import ScalePrograms, ScaleStage
+from affinec.runtime.stages.scale_exchanges import Connection, ScaleExchanges
+from affinec.runtime.stages.scales import ScalePrograms, ScaleStage
 from affinec.runtime.stats import TransferStats
 from affinec.runtime.telemetry import Telemetry, Window, size_classes
 from affinec.runtime.transports import TRANSPORTS
 from affinec.runtime.votes import UNTOUCHED, AgreedError
 from affinec.runtime.wiring import Wiring, describe, refusal, summarize
 from affinec.schedule.expand.steps import steps_of
-from affinec.threads import in_thread, others_may_write
+from affinec.schedule.program import ProgramIR
 
 Buffers = Mapping[str, torch.Tensor]
 

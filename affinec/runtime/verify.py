@@ -17,12 +17,12 @@ from affinec.geometry.columns import Bools, Ints, changes, order_by, sum_by
 from affinec.ir.schedule import PlacedBatch
 from affinec.lower.assignments import BlockLowering
 from affinec.lower.plans import Replicas
-from affinec.program import ProgramIR
-from affinec.runtime.binding import Holdings
+from affinec.runtime.bind.binding import Holdings
+from affinec.runtime.bind.tables import slices
 from affinec.runtime.blame import processes_that_differ
 from affinec.runtime.devices import Device
-from affinec.runtime.tables import slices
 from affinec.runtime.votes import UNTOUCHED, AgreedError
+from affinec.schedule.program import ProgramIR
 
 _STEP_ELEMENTS = 1 << 26
 _TENSORS_SHOWN = 20

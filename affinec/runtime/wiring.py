@@ -17,7 +17,7 @@ from affinec.cluster.control import Control
 from affinec.cluster.rendezvous import Meeting
 from affinec.errors import AffinecError, TransferError
 from affinec.geometry.columns import Bools, Ints, ints, rows_of
-from affinec.runtime.binding import Binding, Holdings, Runs
+from affinec.runtime.bind.binding import Binding, Holdings, Runs
 from affinec.runtime.devices import HOST, MOST_THREADS, open_device
 from affinec.runtime.transports import TRANSPORTS
 from affinec.runtime.transports.base import Lengths, MessageBuffer, Processes, Setup, Transport

@@ -14,7 +14,7 @@ import torch
 
 from affinec.cluster.torch_private import local_tensors_of
 from affinec.geometry.columns import Ints, ints
-from affinec.runtime.buffers import Side
+from affinec.runtime.bind.buffers import Side
 from affinec.runtime.optimizer_steps import listen_to_steps, tell_listeners
 from affinec.runtime.tensor_structs import Objects, has_counter, write_counts
 

@@ -1,6 +1,6 @@
 """Turns a plan into the messages of every process. `affinec/compiler.py` calls the passes in order.
 
-Here is one small transfer through all of them. tests/compiler/test_worked_example.py checks its numbers.
+Here is one small transfer through all of them. tests/schedule/test_worked_example.py checks its numbers.
 
     tensor a : f32[20, 64]
     tensor b : f32[28, 64]

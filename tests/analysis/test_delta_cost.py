@@ -1,4 +1,4 @@
-"""`inspect --changed`. tests/runtime/test_deltas.py compares its bytes with those of real runs."""
+"""`inspect --changed`. tests/runtime/delta/test_deltas.py compares its bytes with those of real runs."""
 
 import json
 import subprocess

@@ -19,7 +19,7 @@ from tests.checkpoint.models import (
     weights_of,
 )
 from tests.checkpoint.support import run
-from tests.interop.tiny_models import tiny
+from tests.model.tiny_models import tiny
 
 pytestmark = pytest.mark.usefixtures("quick_disk")
 

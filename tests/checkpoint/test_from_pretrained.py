@@ -24,8 +24,8 @@ from tests.checkpoint.models import (
     weights_of,
 )
 from tests.checkpoint.support import stored_tensors
-from tests.interop.tiny_models import tiny
-from tests.models import slicing
+from tests.layouts.presets import slicing
+from tests.model.tiny_models import tiny
 
 pytestmark = pytest.mark.usefixtures("quick_disk")
 

@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 from affinec.checkpoint.destination import Destination
 from affinec.cluster.agreement import ALONE, connected
 from affinec.errors import FormatError
+from affinec.files.model_config import read_config
 from affinec.formats.registry import open_checkpoint
 from affinec.ir.dtypes import DType
-from affinec.model_config import read_config
 from tests.checkpoint.support import Oracle, assert_ranks, planned, rank_file, run, save_ranks, stored_tensors
 
 INDEX = "model.safetensors.index.json"

@@ -25,9 +25,9 @@ from tests.checkpoint.models import (
 )
 from tests.checkpoint.sharded_loads import load_shards, new_model
 from tests.checkpoint.support import bits_of
-from tests.interop.tiny_models import tiny
 from tests.launch import launch
-from tests.models import slicing
+from tests.layouts.presets import slicing
+from tests.model.tiny_models import tiny
 from tests.support import POISON, scattered
 
 pytestmark = [pytest.mark.usefixtures("quick_disk"), pytest.mark.filterwarnings("error::UserWarning:tests")]

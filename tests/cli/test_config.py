@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import affinec
 from affinec.errors import ModelWarning, SpecError
 from affinec.ir.dtypes import DType
-from tests.frontend.support import spec_of
+from tests.layouts.dsl.support import spec_of
 
 CONFIG = {
     "torch_dtype": "bfloat16",

@@ -4,7 +4,7 @@ import peft
 import torch
 
 import affinec
-from tests.interop.tiny_models import tiny
+from tests.model.tiny_models import tiny
 
 
 def test_peft_loads_an_adapter_that_was_sharded_cast_and_merged_again(tmp_path):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import affinec
 from affinec.layouts.presets.specs import Preset
 from tests.frameworks import save_deepspeed
-from tests.models import zoo
+from tests.layouts.presets import zoo
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 

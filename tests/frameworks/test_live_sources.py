@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import affinec
-from tests.interop.tiny_models import tiny
 from tests.launch import launch
-from tests.models.slicing import assert_same, sliced
+from tests.layouts.presets.slicing import assert_same, sliced
+from tests.model.tiny_models import tiny
 
 
 def with_lora(**options):

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import affinec
 from affinec import TransferError
-from affinec.runtime.binding import Holdings
+from affinec.runtime.bind.binding import Holdings
 from affinec.runtime.transports import nixl, peer_arena
 from tests import namespaces
 from tests.launch import launch

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from affinec.layouts.presets.specs import Preset
-from tests.models.zoo import forms, reshard, with_prediction_layer
+from tests.layouts.presets.zoo import forms, reshard, with_prediction_layer
 
 CASES = {
     "vllm": {

@@ -14,7 +14,7 @@ import affinec
 from affinec.runtime.pipeline import Pipeline
 from tests.frameworks.vllm_server import RealServer, call
 from tests.launch import launch
-from tests.models import zoo
+from tests.layouts.presets import zoo
 
 pytestmark = pytest.mark.timeout(900)
 

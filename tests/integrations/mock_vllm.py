@@ -6,10 +6,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
 
+from affinec.cluster.threads import in_thread
 from affinec.integrations.vllm.needs import CopyDestination, ModelFacts, Needs
 from affinec.integrations.vllm.receiver import Receiver, WorkerPlace
 from affinec.ir.dtypes import as_dtype
-from affinec.threads import in_thread
 
 
 class MockModel:

@@ -19,7 +19,7 @@ import affinec
 from affinec import StagingBudget, TransferError
 from affinec.cluster.channel import Channel
 from affinec.cluster.control import Control
-from affinec.runtime.binding import Binding
+from affinec.runtime.bind.binding import Binding
 from tests.launch import launch
 from tests.support import buffers_at, compiled, halves
 

@@ -10,9 +10,9 @@ import affinec
 from affinec import StagingBudget, TransferError
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import ints
-from affinec.runtime.buffers import TensorSpace
+from affinec.runtime.bind.buffers import TensorSpace
 from affinec.runtime.local import LocalTransfer
-from affinec.trial import filled
+from affinec.trial.run import filled
 from tests.random_specs import random_spec
 from tests.support import CASES, POISON, compiled, listed, random_options, same, scattered
 

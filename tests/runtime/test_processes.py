@@ -17,9 +17,9 @@ import torch.distributed as dist
 import affinec
 from affinec import StagingBudget, TransferError
 from affinec.engines.host.engine import HostEngine
-from affinec.runtime import binding
+from affinec.runtime.bind import binding
 from affinec.runtime.transports import peer_arena
-from affinec.trial import filled
+from affinec.trial.run import filled
 from tests.launch import launch
 from tests.random_specs import random_spec
 from tests.support import (

@@ -8,7 +8,7 @@ import affinec
 from affinec.geometry.columns import ints, rows_of
 from affinec.runtime.local import LocalTransfer
 from affinec.schedule.expand.members import alignment_order
-from affinec.trial import filled
+from affinec.trial.run import filled
 from tests.support import POISON, compiled, scattered, slow_network
 
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import affinec
 from affinec.cluster import gloo, host, rendezvous, torch_private
 from affinec.cluster.doorman import GREETING
-from affinec.threads import in_thread
+from affinec.cluster.threads import in_thread
 from tests.launch import launch
 from tests.runtime.test_jobs import free_address
 from tests.support import buffers_at, compiled, halves

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 import affinec
+from affinec.cluster.threads import others_may_write
 from affinec.cluster.torch_private import local_tensor
 from affinec.errors import TransferError
 from affinec.runtime import moves, tensor_structs
-from affinec.runtime.buffers import Side
+from affinec.runtime.bind.buffers import Side
 from affinec.runtime.pipeline import Pipeline
 from affinec.runtime.writes import WriteCounts
-from affinec.threads import others_may_write
 
 
 class Wrapper:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from affinec.engines.cuda.tables import DEFINES
 from affinec.errors import TransferError
-from affinec.resources import data_path
+from affinec.files.resources import data_path
 
 _INSTALL = "run `pip install 'affinec[cuda]'`, or `pip install 'affinec[cuda12]'` if torch is built for CUDA 12"
 _DIGEST_BYTES = 32

@@ -13,7 +13,7 @@ from affinec.engines.table import Copies
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import ints
 from affinec.ir.dtypes import DType
-from affinec.runtime.buffers import byte_range
+from affinec.runtime.bind.buffers import byte_range
 from affinec.runtime.devices import device_name, open_device
 
 

@@ -26,7 +26,7 @@ from affinec.integrations.vllm.trainers import Fault, Trainers, as_error, call_e
 from affinec.ir.budget import StagingBudget
 from affinec.ir.topology import Topology
 from affinec.layouts.dtensor.live_state import Weights
-from affinec.runtime.buffers import Side
+from affinec.runtime.bind.buffers import Side
 from affinec.runtime.stats import TransferStats
 from affinec.runtime.transfer import Transfer, prepare
 

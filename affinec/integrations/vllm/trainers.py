@@ -12,10 +12,10 @@ from affinec.cluster import host
 from affinec.cluster.agreement import all_or_none, connected
 from affinec.cluster.control import first_line
 from affinec.cluster.group import membership
+from affinec.cluster.threads import in_thread
 from affinec.cluster.torch_private import store_host
 from affinec.errors import AffinecError, TransferError
 from affinec.integrations.vllm.servers import Server
-from affinec.threads import in_thread
 
 Fault = list[str]
 """An error as it travels: the name of its class, its message and its help."""

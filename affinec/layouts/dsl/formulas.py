@@ -11,6 +11,7 @@ import sympy
 from sympy.printing.str import StrPrinter
 
 from affinec.errors import AffinecError, LimitError, Span
+from affinec.files.text import normalize
 from affinec.geometry.columns import Ints, distinct
 from affinec.layouts.dsl.config import ModelConfig
 from affinec.layouts.dsl.evaluator import Evaluator
@@ -21,7 +22,6 @@ from affinec.layouts.dsl.symbolic import ChunkSize, Symbolic, formula_of, value_
 from affinec.layouts.dsl.syntax import Source
 from affinec.layouts.dsl.values import shape_text
 from affinec.plan.planner import plan_transfers
-from affinec.textfile import normalize
 
 _TRIAL_STEPS = 6_000_000  # for all the evaluations at other values of the params, for each purpose
 _TRIAL_VALUES = 64

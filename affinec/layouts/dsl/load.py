@@ -4,13 +4,13 @@ import warnings
 from collections.abc import Callable, Mapping
 
 from affinec.errors import AffinecError, InvalidMapError, ModelWarning, expect, labelled
+from affinec.files.text import normalize
 from affinec.ir.layout import LayoutIR, Spec
 from affinec.layouts.dsl.config import ConfigUse, ModelConfig
 from affinec.layouts.dsl.evaluator import Evaluator
 from affinec.layouts.dsl.params import plain
 from affinec.layouts.dsl.parser import parse_source
 from affinec.layouts.dsl.syntax import Source
-from affinec.textfile import normalize
 
 Params = Mapping[str, object] | None
 

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from affinec.errors import SpecError
+from affinec.files.text import normalize, read_text
 from affinec.geometry.columns import Ints
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import ONE, Shape, Tensor
@@ -25,7 +26,6 @@ from affinec.layouts.dsl.parser import parse_source
 from affinec.layouts.dsl.statements import DeclaredLayout, Statements
 from affinec.layouts.dsl.syntax import Node, Source
 from affinec.layouts.dsl.values import Ratio, fraction_of
-from affinec.textfile import normalize, read_text
 
 ScaleAndPartial = tuple[Fraction, tuple[int, ...]]
 """A scale, and the mesh axes along which the buffers are addends."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from affinec.errors import AffinecError, Label, LimitError, SpecError, suggest
+from affinec.files.text import read_text
 from affinec.ir.layout import MAX_PROCESSES, Tensor
 from affinec.layouts.dsl.calls import Importer
 from affinec.layouts.dsl.config import ModelConfig, config_value
@@ -21,7 +22,6 @@ from affinec.layouts.dsl.parser import parse_source
 from affinec.layouts.dsl.ranks import RankSet, sample
 from affinec.layouts.dsl.syntax import SHIPPED, Node, Source
 from affinec.layouts.dsl.values import MeshAxis, TypeValue, View
-from affinec.textfile import read_text
 
 _PRESETS = Path(__file__).parent.parent / "presets"
 _SAME_FAMILY = {"kimi_k2": "deepseek_v3"}

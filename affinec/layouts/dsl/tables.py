@@ -15,7 +15,7 @@ from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from affinec.resources import data_path
+from affinec.files.resources import data_path
 
 END = "$END"
 

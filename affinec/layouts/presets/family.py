@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from affinec.errors import SpecError, suggest
-from affinec.files import local_path
+from affinec.files.paths import local_path
+from affinec.files.text import read_text
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.dsl.config import config_value
@@ -18,7 +19,6 @@ from affinec.layouts.dsl.load import declared_names, load_layout, load_spec
 from affinec.layouts.dsl.syntax import SHIPPED
 from affinec.layouts.presets.declarations import literal
 from affinec.layouts.presets.preset import Preset, floating, names_in
-from affinec.textfile import read_text
 
 Config = Mapping[str, Any]
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from affinec.errors import SpecError, first_few
+from affinec.files.model_config import read_config
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.dsl.config import config_value
@@ -25,7 +26,6 @@ from affinec.layouts.presets.models import DeclaredModel, declared_model
 from affinec.layouts.presets.near_misses import check_family_is_the_models, check_weights, warn_of_no_family
 from affinec.layouts.presets.preset import Preset, shipped
 from affinec.layouts.transformers.tensor_map import reexpress
-from affinec.model_config import read_config
 
 __all__ = [
     "Config",

@@ -9,14 +9,14 @@ import numpy as np
 from affinec.engines.table import Copies
 from affinec.geometry.columns import Bools, Ints
 from affinec.ir.dtypes import SIZES
-from affinec.runtime.binding import Binding, BoundSteps, Holdings
+from affinec.runtime.bind.binding import Binding, BoundSteps, Holdings
+from affinec.runtime.bind.tables import CopyTable, TableBuilder, through_staging
 from affinec.runtime.delta.messages import MessageList, Slots
 from affinec.runtime.delta.receiver import DeltaReceiver
 from affinec.runtime.delta.sender import DeltaSender, SnapshotSender
 from affinec.runtime.delta.snapshot import Snapshot
 from affinec.runtime.delta.versions import Versions
 from affinec.runtime.devices import Device
-from affinec.runtime.tables import CopyTable, TableBuilder, through_staging
 from affinec.runtime.transports.base import Lengths
 from affinec.schedule.expand.process import RECEIVE, SEND
 from affinec.schedule.expand.steps import Steps

@@ -10,12 +10,12 @@ from affinec.geometry.columns import Ints
 from affinec.ir.layout import LOCAL
 from affinec.lower.assignments import BlockLowering
 from affinec.lower.spaces import NO_SHARD
-from affinec.runtime.binding import BoundSteps, Holdings
+from affinec.runtime.bind.binding import BoundSteps, Holdings
+from affinec.runtime.bind.tables import CopyTable, TableBuilder, with_staging
 from affinec.runtime.delta.encoding import DamagedDelta, Delta, DeltaEncoding
 from affinec.runtime.delta.messages import MessageList, Slots
 from affinec.runtime.delta.versions import NO_VERSION, Versions
 from affinec.runtime.devices import HOST, Device
-from affinec.runtime.tables import CopyTable, TableBuilder, with_staging
 from affinec.runtime.transports.base import Lengths
 from affinec.schedule.deltas import recoverable
 

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 
+from affinec.cluster.threads import in_thread
 from affinec.engines.host.changes import SLACK, Bytes, ChangeFinder, Changes, Found
 from affinec.engines.table import READ, WRITE
 from affinec.errors import TransferError
@@ -17,15 +18,14 @@ from affinec.ir.dtypes import SIZES
 from affinec.ir.layout import LOCAL
 from affinec.lower.assignments import BlockLowering
 from affinec.lower.spaces import NO_SHARD
-from affinec.runtime.binding import BoundSteps, Holdings
+from affinec.runtime.bind.binding import BoundSteps, Holdings
+from affinec.runtime.bind.tables import CopyTable, with_staging
 from affinec.runtime.delta.layout import SnapshotLayout
 from affinec.runtime.delta.messages import MessageList
 from affinec.runtime.devices import HOST, Device
-from affinec.runtime.tables import CopyTable, with_staging
 from affinec.schedule.deltas import MOST_CHANGED, recoverable
 from affinec.schedule.expand.process import SEND, ProcessSchedule
 from affinec.schedule.expand.steps import Steps
-from affinec.threads import in_thread
 
 _CHUNK = 4 << 20  # it stays in the cache from the pack to the comparison. Each costs Python calls, or a wait for a GPU
 _THREADS_A_CHUNK = 4  # several threads take smaller chunks, so that they can share one message

@@ -10,7 +10,7 @@ from affinec.engines.table import Copies
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import ceildiv, ints
 from affinec.ir.dtypes import DType
-from affinec.runtime.buffers import Side, byte_range
+from affinec.runtime.bind.buffers import Side, byte_range
 from affinec.runtime.devices import Device
 
 _SPOT = 64  # bytes in a row

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from affinec.geometry.columns import Bools
-from affinec.runtime.binding import Holdings
+from affinec.runtime.bind.binding import Holdings
 from affinec.runtime.delta.spot_checks import SpotChecks
 from affinec.runtime.devices import Device
 from affinec.schedule.deltas import recoverable

@@ -8,6 +8,7 @@ import contextlib
 import socket
 from typing import Any
 
+from affinec.cluster.threads import in_thread
 from affinec.engines.cuda.driver import open_gpu
 from affinec.engines.cuda.shared_memory import export_memory, import_memory
 from affinec.geometry.columns import Bools, Ints
@@ -16,7 +17,6 @@ from affinec.runtime.transports.base import Processes, Setup
 from affinec.runtime.transports.one_host import ArenaHandle, OneHostTransport
 from affinec.schedule.expand.process import RECEIVE
 from affinec.schedule.expand.steps import lay_out_arena
-from affinec.threads import in_thread
 
 
 class IpcTransport(OneHostTransport):

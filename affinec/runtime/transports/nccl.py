@@ -16,12 +16,12 @@ import numpy as np
 import torch.distributed as dist
 
 from affinec.cluster.control import first_line
+from affinec.cluster.threads import in_thread
 from affinec.cluster.torch_private import nccl_batch, nccl_error, new_nccl
 from affinec.geometry.columns import Bools, Ints
 from affinec.runtime.devices import wait_for_marks
 from affinec.runtime.transports.base import Lengths, MessageBuffer, Processes, Setup, Transport
 from affinec.schedule.expand.process import RECEIVE, SEND
-from affinec.threads import in_thread
 
 _WATCHDOG_DELAY = 60.0
 """Torch's watchdog ends the process, so it waits this much longer than the transfer, which can name a failed peer."""

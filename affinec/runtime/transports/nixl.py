@@ -25,13 +25,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from affinec.cluster.control import first_line
+from affinec.cluster.threads import in_thread
 from affinec.geometry.columns import Bools, Ints
 from affinec.runtime.devices import HOST, gpu_ordinal
 from affinec.runtime.transports.base import Setup
 from affinec.runtime.transports.peer_arena import PeerArenaTransport
 from affinec.schedule.expand.process import RECEIVE, SEND
 from affinec.schedule.expand.steps import lay_out_arena
-from affinec.threads import in_thread
 
 _SPIN, _LOOK = 2e-3, 1e-3  # seconds: a wait polls without a pause at first, and then at this interval
 

@@ -16,12 +16,12 @@ import numpy as np
 
 from affinec.cluster import host
 from affinec.cluster.control import Control
+from affinec.cluster.threads import in_thread
 from affinec.errors import TransferError
 from affinec.geometry.columns import Bools, Ints
 from affinec.runtime.transports.base import Setup
 from affinec.runtime.transports.peer_arena import PeerArenaTransport
 from affinec.schedule.expand.process import RECEIVE, SEND
-from affinec.threads import in_thread
 
 _PROCESS = _LENGTH = struct.Struct("<q")
 _OFFER = struct.Struct("<q64s")  # how many slots start out free, and the handle's bytes. Each slot's offset follows

@@ -1,0 +1,1 @@
+"""Files that users give and that affinec ships: paths, text, configs and resources."""

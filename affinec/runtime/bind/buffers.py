@@ -1,0 +1,224 @@
+"""Checks the tensors that a process brings, and makes an address space of them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+
+from affinec.cluster.torch_private import local_tensors_of
+from affinec.errors import TransferError, suggest
+from affinec.geometry.blocks import Blocks, dense_strides, merge_axes
+from affinec.geometry.columns import Ints, ints
+from affinec.geometry.meter import Meter
+from affinec.geometry.radix import digits_of, to_boxes
+from affinec.ir.budget import rank_at
+from affinec.ir.dtypes import DType
+from affinec.ir.layout import Buffer, Shape
+from affinec.lower.spaces import AddressSpace
+from affinec.runtime import devices
+from affinec.runtime.moves import MoveWatch
+from affinec.runtime.tensor_structs import has_counter, is_tensor
+from affinec.schedule.program import ProgramIR
+
+_SHOWN = 5
+
+_TORCH_DTYPES = {dtype: getattr(torch, dtype.torch_name) for dtype in DType if hasattr(torch, dtype.torch_name)}
+
+
+def torch_dtype(buffer: Buffer) -> torch.dtype:
+    assert buffer.dtype is not None
+    return _TORCH_DTYPES[buffer.dtype]
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    reach = 0
+    for stride, extent in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return True
+        reach += stride * (extent - 1)
+    return False
+
+
+def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses of a tensor's first byte and of the one after its last."""
+    if tensor.is_contiguous():
+        return (first := tensor.data_ptr()), first + tensor.nbytes
+    last = sum(stride * (extent - 1) for stride, extent in zip(tensor.stride(), tensor.shape, strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def buffer_fault(tensor: Any, buffer: Buffer, variant: int, written: bool) -> str | None:
+    if not is_tensor(tensor):
+        return f"is a {type(tensor).__name__}, not a tensor"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        return "is not a plain strided tensor"
+    if tensor.is_conj():
+        return "is a conjugate view, whose memory holds other values: pass its `resolve_conj()`"
+    if tensor.dtype != torch_dtype(buffer):
+        return f"has the dtype {tensor.dtype}, not {torch_dtype(buffer)}"
+    if tensor.shape != buffer.shapes[variant]:
+        return f"has the shape {list(tensor.shape)}, not {list(buffer.shapes[variant])}"
+    if 0 in buffer.shapes[variant]:
+        return None
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return f"is on the device {tensor.device}, not on the CPU or a CUDA device"
+    try:
+        storage = tensor.untyped_storage()
+        freed = not (first := storage.data_ptr()) or byte_range(tensor)[1] > first + storage.nbytes()
+    except RuntimeError:
+        freed = True
+    if freed:
+        return "has no memory: its storage was freed or shrunk, or it only wraps other tensors"
+    if written and not tensor.is_contiguous() and _overlaps_itself(tensor):
+        return f"has elements that may share memory: strides {list(tensor.stride())} for shape {list(tensor.shape)}"
+    return None
+
+
+class Side:
+    """The source or the target buffers of one process."""
+
+    def __init__(self, program: ProgramIR, process: int, name: str, given: Mapping[str, Any] | None) -> None:
+        self.name, self.given = name, {} if given is None else given
+        if not isinstance(self.given, Mapping):
+            raise TransferError(f"the {name} must map buffer names to tensors, not be a {type(given).__name__}")
+        rank = rank_at(getattr(program.endpoints, name), process)
+        held = getattr(program, name).held_by(rank)
+        named = {buffer.name for _, buffer, _ in held}
+        self.ignored = [key for key in self.given if key not in named]
+
+        values = [self.given.get(buffer.name) for _, buffer, _ in held]
+        tensors = local_tensors_of(values)
+        self._check(rank, held, tensors)
+
+        first = len(program.source.buffers) if name == "target" else 0
+        has_elements = [0 not in buffer.shapes[variant] for _, buffer, variant in held]
+        self.held = [(first + number, buffer, variant) for number, buffer, variant in compress(held, has_elements)]
+        self._names = [buffer.name for _, buffer, _ in self.held]
+        self.values: list[Any] = list(compress(values, has_elements))
+        self.tensors: list[torch.Tensor] = list(compress(tensors, has_elements))
+        self._watch = MoveWatch(self._names, self.values, self.tensors)
+        self.views = self._watch.views
+        self.device = self._one_device()
+
+    def _check(self, rank: int | None, held: list[tuple[int, Buffer, int]], tensors: list[Any]) -> None:
+        faults: list[str] = []
+        for (_, buffer, variant), tensor in zip(held, tensors, strict=True):
+            if tensor is not None or buffer.name in self.given:
+                fault = buffer_fault(tensor, buffer, variant, self.name == "target")
+            else:
+                near = suggest(buffer.name, map(str, self.ignored)) if len(faults) < _SHOWN else ""
+                fault = "is missing" + (f" ({near})" if near else "")
+            if fault:
+                faults.append(f"{self.name} buffer `{buffer.name}` of rank {rank} {fault}")
+        if len(faults) > _SHOWN:
+            faults[_SHOWN:] = [f"and {len(faults) - _SHOWN} more"]
+        if faults:
+            raise TransferError("; ".join(faults))
+
+    def _one_device(self) -> str | None:
+        places = list(map(devices.device_name, self.tensors))
+        if not places:
+            return None
+        usual = Counter(places).most_common(1)[0][0]
+        for key, place in zip(self._names, places, strict=True):
+            if place != usual:
+                raise TransferError(f"{self.name} buffer `{key}` is on {place}, but the others are on {usual}")
+        return usual
+
+    @property
+    def stand_ins(self) -> list[Any]:
+        return self._watch.stand_ins
+
+    def raise_versions(self) -> None:
+        """Tells autograd that the buffers are written. Each wrapper and each stand-in may have a counter of its own."""
+        for tensors in (self.views, self._tensor_wrappers, list(filter(has_counter, self.stand_ins))):
+            torch.autograd.graph.increment_version(tensors)
+
+    @cached_property
+    def _tensor_wrappers(self) -> list[torch.Tensor]:
+        return list(filter(has_counter, self._watch.wrappers))
+
+    def moved(self) -> str | None:
+        """The name of a buffer that is no longer where, or what, it was."""
+        return next((buffer.name for _, buffer in self.moved_buffers()), None)
+
+    def moved_buffers(self) -> Iterator[tuple[int, Buffer]]:
+        """All such buffers, with their numbers."""
+        return (self.held[at][:2] for at in self._watch.moved(self.given))
+
+
+def _restride(blocks: Blocks, space: int, shape: Shape, strides: Shape) -> tuple[Ints, Blocks]:
+    """Blocks that count the elements of a strided tensor in row-major order, as blocks in its memory, with their rows.
+
+    An element's number has one digit for each axis. A block in which no digit carries, such as `w[::2]`, keeps its
+    form. Any other is cut into boxes in which none does.
+    """
+    tensor = merge_axes(Blocks(ints([shape]), ints([[0]]), ints([[strides]])))
+    weights = dense_strides(tensor.shape)[0, ::-1].tolist()
+    steps = digits_of(blocks.strides[:, space].reshape(-1), weights).reshape(len(blocks), blocks.axes, -1)
+    last = digits_of(blocks.offset[:, space], weights) + (steps * (blocks.shape[:, :, None] - 1)).sum(axis=1)
+    carries = (last >= tensor.shape).any(axis=1)
+
+    # `to_boxes` unrolls a stride that is not among its weights, so it gets all that fit in with the tensor's own.
+    finer = set(weights)
+    for stride in np.unique(blocks.strides[carries, space][blocks.shape[carries] > 1]).tolist():
+        if stride and all(stride % weight == 0 or weight % stride == 0 for weight in finer):
+            finer.add(stride)
+    parts, boxes = to_boxes(
+        blocks[carries], space, sorted(finer), Meter(max_pieces=1 << 26, subject="a strided buffer")
+    )
+    rows = np.concatenate([np.flatnonzero(~carries), np.flatnonzero(carries)[parts]])
+    blocks = Blocks.concatenate([blocks[~carries], boxes])
+    for column in (blocks.offset[:, space], blocks.strides[:, space]):
+        column[:] = (digits_of(column.reshape(-1), weights) @ tensor.strides[0, 0]).reshape(column.shape)
+    return rows, blocks
+
+
+class TensorSpace(AddressSpace):
+    """Live tensors with any strides, by the numbers of their shards, which are below `count`."""
+
+    addressable = True
+
+    def __init__(self, tensors: dict[int, torch.Tensor], count: int) -> None:
+        self.tensors = tensors
+        addresses = np.zeros(count, np.int64)
+        addresses[list(tensors)] = [tensor.data_ptr() for tensor in tensors.values()]
+        self.place(addresses)
+        forms: dict[tuple[Shape, Shape], int] = {}
+        self.form = np.zeros(count + 1, np.int64)  # numbers the shapes and strides, 0 being contiguous or NO_SHARD
+        for number, tensor in tensors.items():
+            if not tensor.is_contiguous():
+                self.form[number] = forms.setdefault((tuple(tensor.shape), tensor.stride()), len(forms) + 1)
+        self._forms = list(forms)
+
+    def resolve(self, blocks: Blocks, space: int, shards: Ints, widths: Ints) -> tuple[Ints, Blocks]:
+        if not self._forms or not (form := self.form[shards]).any():
+            return super().resolve(blocks, space, shards, widths)
+        rows, parts = [np.flatnonzero(form == 0)], [blocks[form == 0]]
+        for number in np.unique(form[form > 0]).tolist():
+            group = np.flatnonzero(form == number)
+            within, part = _restride(blocks[group], space, *self._forms[number - 1])
+            rows.append(group[within])
+            parts.append(part)
+        row = np.concatenate(rows)
+        return row, super().resolve(Blocks.concatenate(parts), space, shards[row], widths[row])[1]
+
+
+class Memory(TensorSpace):
+    """The buffers of one process. It has one rank of each side, so a buffer's number in the plan names the shard."""
+
+    def __init__(self, program: ProgramIR, source: Side, target: Side) -> None:
+        self.source, self.target, self.first_target = source, target, len(program.source.buffers)
+        numbers = [number for number, _, _ in source.held + target.held]
+        super().__init__(dict(zip(numbers, source.views + target.views, strict=True)), len(program.plan.buffers))
+
+    def bytes_of(self, buffer: int, element: int, nbytes: int) -> torch.Tensor:
+        """A run of a contiguous buffer, as uint8."""
+        tensor = self.tensors[buffer]
+        start = (int(tensor.storage_offset()) + element) * tensor.element_size()
+        run = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        return run.set_(tensor.untyped_storage(), start, (nbytes,), (1,))

@@ -1,0 +1,1 @@
+"""Work on a source before it is packed."""

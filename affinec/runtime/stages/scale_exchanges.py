@@ -1,0 +1,99 @@
+"""Runs the stage of `scales.py` among real processes. Its small transfers share the control of the main one."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from affinec.cluster.agreement import all_or_none
+from affinec.cluster.control import Control
+from affinec.cluster.rendezvous import Meeting
+from affinec.runtime.bind.binding import Binding, Holdings
+from affinec.runtime.bind.buffers import Side
+from affinec.runtime.devices import HOST, Device
+from affinec.runtime.pipeline import Pipeline
+from affinec.runtime.stages.scales import ScaleStage
+from affinec.runtime.wiring import Wiring, describe, summarize
+from affinec.schedule.expand.steps import steps_of
+from affinec.schedule.program import ProgramIR
+
+
+class Connection(NamedTuple):
+    """What the main transfer was opened with."""
+
+    control: Control
+    transport: str
+    meeting: Meeting
+    store: dist.Store
+    resources: contextlib.ExitStack
+
+
+class _SmallTransfer:
+    def __init__(
+        self, name: str, program: ProgramIR, source: Mapping[str, Any], target: Mapping[str, Any], main: Connection
+    ) -> None:
+        self._program, self._target, self._control = program, target, (control := main.control)
+        with all_or_none(control):
+            self._mine = program.schedule(control.process)
+            holdings = self._hold(source)
+        note = describe(holdings, program.digest, main.transport, False) | {"address": main.meeting.address}
+        summary = control.reduce(note, summarize)
+        self._wiring = Wiring(control, holdings, steps_of(self._mine), summary, main.resources, False)
+        # A second NCCL communicator would take more memory than all the scales.
+        on_host = main.transport != "gloo" and set(summary["devices"]) == {HOST}
+        meeting, spin = main.meeting._replace(nonce=f"{main.meeting.nonce}-{name}"), control.spin
+        self._wiring.open("auto" if on_host else "gloo", meeting, dist.PrefixStore(name, main.store))
+        control.spin = spin
+
+    def _hold(self, source: Mapping[str, Any]) -> Holdings:
+        sides = (
+            Side(self._program, self._mine.process, *side) for side in (("source", source), ("target", self._target))
+        )
+        return Holdings(self._program, self._mine, *sides)
+
+    def bind(self, source: Mapping[str, Any]) -> None:
+        binding = self._wiring.bind(self._hold(source), Binding)
+        self._pipeline = Pipeline(self._control, self._wiring, binding, self._program.transfer_schedule.depth)
+
+    def run(self) -> int:
+        """Returns the bytes sent."""
+        return self._pipeline.run([], lambda: None)[0]
+
+
+class ScaleExchanges:
+    """Every process of the group makes one, and runs it at the start of each run."""
+
+    def __init__(self, stage: ScaleStage, holdings: Holdings, device: Device, main: Connection) -> None:
+        self._stage, self._control, (_, fetch, share, _) = stage, main.control, stage.programs
+        with all_or_none(main.control):
+            device.engine = stage.open(device)
+        self._fetch = fetch and _SmallTransfer("fetch", fetch, holdings.memory.source.given, stage.fetched(), main)
+        self._share = share and _SmallTransfer("share", share, stage.maxima(), stage.inboxes(), main)
+        if self._share:
+            self._share.bind(stage.maxima())
+        self.sent_bytes = 0
+        """By the last run."""
+
+    def bind(self, holdings: Holdings) -> None:
+        with self._control.busy():
+            self._stage.bind(holdings.memory)
+        if self._fetch:
+            self._fetch.bind(holdings.memory.source.given)
+
+    def run(self, ready: bool, wait_for_gpus: Callable[[], None]) -> None:
+        """If any process is not `ready`, nothing is read. The vote that follows then refuses the run."""
+        self.sent_bytes = 0
+        if (self._fetch or self._share) and self._control.agree(None if ready else True):
+            return
+        if not ready:
+            return
+        if self._fetch:
+            self.sent_bytes += self._fetch.run()
+        with self._control.busy():
+            self._stage.find_maxima()
+        wait_for_gpus()
+        if self._share:
+            self.sent_bytes += self._share.run()
+        self._stage.make_scales()
+        wait_for_gpus()  # a run may still be refused, and the next one writes the host memory that is being uploaded

@@ -1,8 +1,0 @@
-import pytest
-
-from tests.cuda import stand_in
-
-
-@pytest.fixture(scope="session")
-def stand_in_library(tmp_path_factory):
-    return stand_in.build(tmp_path_factory.mktemp("stand_in"))
