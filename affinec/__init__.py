@@ -12,7 +12,6 @@ from affinec.errors import (
     InvalidMapError,
     LimitError,
     SpecError,
-    StaleWeightsWarning,
     TransferError,
 )
 
@@ -61,7 +60,6 @@ _HOMES = {
 }
 
 __all__ = ["AffinecError", "FormatError", "InvalidMapError", "LimitError", "SpecError", "TransferError"]
-__all__ += ["StaleWeightsWarning"]
 __all__ += _HOMES
 
 

@@ -50,10 +50,6 @@ class ModelWarning(UserWarning):
     """A model is taken for something that it may not be."""
 
 
-class StaleWeightsWarning(UserWarning):
-    """A state dict may no longer be the model's memory, or has gained a tensor that is not transferred."""
-
-
 class AffinecError(Exception):
     """Bad input or a failed run. The first label is the place of the fault."""
 

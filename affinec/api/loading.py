@@ -22,6 +22,7 @@ from affinec.checkpoint.steps import read_weights
 from affinec.checkpoint.unscaled import check_unscaled_casts, refuse_ignored_scales
 from affinec.checkpoint.weights import Choices, Weights
 from affinec.checkpoint.workers import memory_beside_caller
+from affinec.cluster.torch_private import count_write
 from affinec.engines.table import BlockCopies, BlockWork, BoundCopies, Copies, Engine
 from affinec.errors import AffinecError, InvalidMapError, ModelWarning, TransferError
 from affinec.formats.base import Checkpoint
@@ -44,7 +45,6 @@ from affinec.plan.planner import plan_transfers
 from affinec.runtime import devices
 from affinec.runtime.bind.aliasing import overlapping
 from affinec.runtime.bind.buffers import TensorSpace, buffer_fault, torch_dtype
-from affinec.runtime.writes import count_write
 
 
 def load_into(

@@ -30,14 +30,10 @@ from affinec.layouts.dtensor.live_state import LiveState, Weights
 from affinec.layouts.dtensor.names import published_map, saved_names
 from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.dtensor.wrappers import adapter_error, may_be_wrapped
-from affinec.layouts.fp8 import fp8_settings
 from affinec.layouts.presets.specs import Preset, config_tensors, fitted_config, preset_layout, tensor_dtypes
-from affinec.runtime.transfer import Transfer, prepare
+from affinec.runtime.transfer import Transfer
 
 _OF_QUANTIZED = re.compile(r"(scale|zero|g_idx|absmax|quant)[^.]*$")
-
-_FIRST_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
-"""Programs rely on it that a state dict of any other model keeps its keys in a preset that takes any model."""
 
 
 @contextlib.contextmanager
@@ -94,10 +90,9 @@ def prepare_state_dicts(
             if sides["target"].preset and not live_target and control.process in spec.target.processes:
                 _allocate(spec.target, control.process, target, live_source)
                 live_target.read()
-    transfer = prepare(program, live_source, live_target, group, timeout=timeout, tag=tag, **options)
-    live_source.watch_owners()
-    live_target.watch_owners()
-    return transfer
+    return Transfer(
+        program, live_source, live_target, group, timeout=timeout, tag=tag, refuses_overflow=True, **options
+    )
 
 
 def _needs_unwrapping(control: Control, source: GroupState, target: GroupState) -> bool:
@@ -158,12 +153,7 @@ def _wanted_names(source: GroupState, target: GroupState) -> Collection[str]:
 
 def _keeps_keys(source: GroupState, target: GroupState, preset: Preset) -> bool:
     """Whether the target's preset holds the source's tensors as they are, and not as the model's files do."""
-    if preset.cuts_by_heads:
-        return False
-    if target.entries:
-        return target.entries.keys() <= source.entries.keys()
-    asks_for_files = preset.options.get("fp8") or "family" in preset.options or fp8_settings(target.config)
-    return source.is_plain and not asks_for_files and target.config.get("model_type") not in _FIRST_FAMILIES
+    return not preset.cuts_by_heads and bool(target.entries) and target.entries.keys() <= source.entries.keys()
 
 
 def _spec(source: GroupState, target: GroupState) -> Spec:

@@ -25,7 +25,7 @@ from affinec.cluster.control import HELLO, Control, name_processes
 from affinec.cluster.torch_private import store_host
 from affinec.errors import TransferError
 
-PROTOCOL = 2
+PROTOCOL = 3
 """Processes run together only if this agrees. Raise it once for each release that changes what they say to each other:
 the frames and notes of the control connection, a transport's handshake, tags or tokens, or the checksum's hash. A
 tuning constant that shapes messages must be agreed in `prepare` instead, as shared memory agrees on its fragments.

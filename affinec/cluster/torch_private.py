@@ -1,11 +1,12 @@
-"""Every use of a name that torch does not promise to keep.
+"""The names of tensors, modules and process groups that torch does not promise to keep.
 
 Each function looks its names up when it is called, so a rename in one of torch's bindings breaks only what needs it.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import timedelta
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -19,15 +20,66 @@ def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def struct_address(value: Any) -> int:
-    """Where the C++ struct of a tensor or of a storage is."""
-    return value._cdata
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors have this storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # its Python object counts too
+
+
+# Modules. These ask no module anything, so they are safe for any: one that is half built, or has methods of its own.
+
+
+def child_modules(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    return [(name, child) for name, child in list(vars(module).get("_modules", {}).items()) if child is not None]
+
+
+def all_modules(module: torch.nn.Module, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """A module and all its parts, each with the start of its tensors' paths."""
+    yield prefix, module
+    above += (id(module),)
+    for name, child in child_modules(module):
+        if id(child) not in above:
+            yield from all_modules(child, f"{prefix}{name}.", above)
+
+
+def registered_tensors(module: torch.nn.Module) -> dict[str, Any]:
+    """Its parameters and buffers, by path."""
+    return {
+        prefix + name: tensor
+        for prefix, part in all_modules(module)
+        for kind in ("_parameters", "_buffers")
+        for name, tensor in list(vars(part).get(kind, {}).items())
+        if tensor is not None
+    }
+
+
+def is_fsdp2(module: torch.nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def fsdp_shards(module: torch.nn.Module) -> dict[str, Any]:
+    """FSDP2's sharded parameters, by path. After a forward pass, gathered copies may be registered in their place."""
+    parts: list[tuple[str, Any]] = list(all_modules(module))
+    prefixes, shards = {id(part): prefix for prefix, part in parts}, {}
+    for state in (part._get_fsdp_state() for _, part in parts if is_fsdp2(part)):
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # torch 2.11 has only one
+        for parameter in (each for group in groups if group for each in group.fsdp_params):
+            place = parameter._module_info
+            if id(place.module) in prefixes:
+                shards[prefixes[id(place.module)] + place.param_name] = parameter.sharded_param
+    return shards
 
 
 # DTensors
 
-SHARD_ATTRIBUTE, SPEC_ATTRIBUTE = "_local_tensor", "_spec"
-"""Where a DTensor keeps its shard, and its *spec*, which says how it is placed."""
+
+def dtensor_spec(value: Any) -> Any:
+    """What says how a DTensor is placed. None for other values."""
+    return getattr(value, "_spec", None)
+
+
+def dtensor_specs(values: list[Any]) -> list[Any]:
+    """The `dtensor_spec` of each, with no Python call for each."""
+    return list(map(getattr, values, repeat("_spec"), repeat(None)))
 
 
 def local_tensor(value: Any) -> Any:
@@ -57,9 +109,13 @@ def local_shards(value: Any) -> list[Any] | None:
     return getattr(value, "_local_shards", None)
 
 
-def storage_owners(storage: torch.UntypedStorage) -> int:
-    """How many tensors, and storage objects, keep this memory alive."""
-    return torch._C._storage_Use_Count(storage._cdata)
+def count_write(values: list[Any]) -> None:
+    """Tells autograd that these are written, so that a stale backward pass fails as it should.
+
+    A DTensor has a version counter beside that of its shard. A ShardedTensor has none.
+    """
+    wrappers = [value for value in values if issubclass(type(value), torch.Tensor) and dtensor_spec(value) is not None]
+    torch.autograd.graph.increment_version(local_tensors_of(values) + wrappers)
 
 
 def split_factor(placement: Any) -> int | None:
@@ -80,13 +136,6 @@ def placement_key(dtensor: Any) -> Hashable:
     spec = dtensor._spec
     placements, order = _HashedByLength(spec.placements), getattr(spec, "shard_order", None)
     return id(spec.mesh), dtensor.shape, order, tuple(map(type, placements)), placements
-
-
-def place_alike(spec: Any, other: Any) -> bool:
-    """Whether two specs give each process the same part of a tensor of one shape."""
-    fields = ("mesh", "shape", "placements", "shard_order")
-    same_kinds = list(map(type, spec.placements)) == list(map(type, other.placements))
-    return same_kinds and all(getattr(spec, field, None) == getattr(other, field, None) for field in fields)
 
 
 def shard_order(dtensor: Any) -> list[int]:

@@ -1,6 +1,5 @@
-"""Reads the text files that users write, however their editor saved them."""
+"""Reads the text files that users write. They are UTF-8, with or without a byte order mark."""
 
-import codecs
 import json
 import os
 from pathlib import Path
@@ -9,13 +8,6 @@ from typing import Any
 from affinec.errors import AffinecError, FormatError, Label, Span
 from affinec.files.paths import local_path
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 MAX_TEXT_BYTES = 256 << 20
 
 
@@ -24,17 +16,8 @@ def normalize(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encodings(data: bytes) -> list[str]:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return [encoding]
-    if b"\0" in data[:2]:
-        return ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    return ["utf-8", "cp1252"]
-
-
 def read_text(path: str | os.PathLike[str], error: type[AffinecError]) -> str:
-    """The text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252. A fault is raised as `error`."""
+    """The text of a file. A fault is raised as `error`."""
     try:
         with local_path(path, error).open("rb") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
@@ -44,12 +27,14 @@ def read_text(path: str | os.PathLike[str], error: type[AffinecError]) -> str:
         raise error(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for a text file")
     if data.startswith(b"\x89APROG"):
         raise error(f"{path} is a compiled program, and this needs text")
-    for encoding in _encodings(data):
-        try:
-            return normalize(data.decode(encoding))
-        except UnicodeDecodeError as fault:
-            line = data.count(b"\n", 0, fault.start) + 1
-    raise error(f"{path} is not a text file", [Label(Span(str(path), line, 1))], help="save it as UTF-8")
+    if b"\0" in data:  # which UTF-8 would let pass
+        raise error(f"{path} is not UTF-8: it has zero bytes, as UTF-16 and binary files do", help="save it as UTF-8")
+    try:
+        return normalize(data.decode("utf-8"))
+    except UnicodeDecodeError as fault:
+        line = Label(Span(str(path), data.count(b"\n", 0, fault.start) + 1, 1))
+        message = f"{path} is not UTF-8: it has the byte 0x{data[fault.start]:02x}, as older encodings do"
+        raise error(message, [line], help="save it as UTF-8") from None
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

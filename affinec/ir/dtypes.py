@@ -1,5 +1,6 @@
 """Element types."""
 
+import math
 from enum import IntEnum
 
 import numpy as np
@@ -91,6 +92,13 @@ FLOAT_BITS = {
     DType.f8e5m2: (5, 2),
 }
 """The exponent and mantissa bits of each floating type that can be cast."""
+
+LARGEST = {dtype: (2 - 2.0**-m) * 2.0 ** (2 ** (e - 1) - 1) for dtype, (e, m) in FLOAT_BITS.items()}
+"""The largest finite value of each."""
+LARGEST[DType.f8e4m3] = 448.0  # it has no infinity, and uses the highest exponent too
+
+OVERFLOWS_FROM = {d: top + 2.0 ** (math.frexp(top)[1] - 2 - FLOAT_BITS[d][1]) for d, top in LARGEST.items()}
+"""The least magnitude that rounds to more than that."""
 
 
 def holds(wide: DType, narrow: DType) -> bool:

@@ -36,9 +36,13 @@ class Pipeline:
         self._intervals: list[Interval] = []
         self._local_done = 0
 
-    def run(self, intervals: list[Interval], mark: Callable[[], Any]) -> tuple[int, int, int]:
-        """Returns the bytes sent, the bytes received and the rounds taken. `mark` tells the time for `intervals`."""
+    def run(self, intervals: list[Interval], mark: Callable[[], Any], unpack: StepWork | None) -> tuple[int, int, int]:
+        """Returns the bytes sent, the bytes received and the rounds taken.
+
+        `mark` tells the time for `intervals`, and `unpack` stands in for the binding's.
+        """
         self._intervals, self._mark, self._local_done = intervals, mark, 0
+        self._unpack = unpack or self._binding.unpack
         binding, count = self._binding, len(self._packs_ahead)
         if self._synchronized and (self._transports or binding.bounce.count):
             # The caller's own work may take long, or hang on a peer that has died.
@@ -99,7 +103,7 @@ class Pipeline:
             transport.wait(step)
         end = self._mark()
         self._intervals += Interval("wait", step, start, end), Interval("exchange", step, posted, end)
-        self._copy("unpack", self._binding.unpack, step, step)
+        self._copy("unpack", self._unpack, step, step)
         if step + self._depth < len(self._packs_ahead):
             self._synchronize()
             for transport in self._transports:

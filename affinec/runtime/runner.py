@@ -1,29 +1,30 @@
 """One run of one process, from the vote that starts it to its statistics."""
 
 import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+import numpy as np
+
 from affinec.cluster.control import Control
-from affinec.geometry.columns import Ints
-from affinec.live import LiveBuffers
-from affinec.runtime.bind.binding import Binding, Holdings
-from affinec.runtime.delta.binding import Codec, SnapshotBinding
-from affinec.runtime.delta.messages import Slots
-from affinec.runtime.delta.snapshot import Snapshot
-from affinec.runtime.delta.versions import NO_VERSION, Versions
+from affinec.runtime.bind.binding import Holdings
+from affinec.runtime.bind.buffers import Side
+from affinec.runtime.codec import Codec
 from affinec.runtime.devices import HOST, wait_for_gpus
+from affinec.runtime.fingerprints import Fingerprints, Hashes
 from affinec.runtime.pipeline import Interval, Pipeline
-from affinec.runtime.stages.scale_exchanges import ScaleExchanges
+from affinec.runtime.stages.base import Stage
+from affinec.runtime.started import WatchedSums, source_fingerprints
 from affinec.runtime.stats import TransferStats
 from affinec.runtime.telemetry import Telemetry, timeline_of
 from affinec.runtime.verify import Verifier
-from affinec.runtime.votes import AgreedError, Vote, agree_on_outcome, agree_to_start
+from affinec.runtime.votes import Vote, agree_on_faults, agree_to_start
 from affinec.runtime.wiring import Wiring
-from affinec.runtime.writes import WriteCounts
 from affinec.schedule.program import ProgramIR
+
+_WAIT_FIRST = "wait for the run first, or use `start(snapshot=True)` to write the source"
 
 
 @dataclass
@@ -33,220 +34,193 @@ class RunRequest:
     verify: bool
     full: bool
     fault: str | None
-    source_writes: WriteCounts
-    counts: Ints | None  # of those, unless nothing can write the source during the run
+    started: bool = False  # the caller goes on meanwhile
     copied: Future[None] | None = None  # with `snapshot=True`: is set once the source may change
-    target_counts: Ints | None = None  # as a run without deltas begins to write the targets
+    source_hashes: Hashes | None = None  # as the run was started
+    hashes_later: bool = False  # or they are to be taken when the run's turn has come
+    target_is_held: Callable[[], bool] = lambda: True  # whether its model still has the memory that it had then
+
+
+def _freed_buffer(*sides: Side) -> str | None:
+    """A run that is queued, or waits for its peers, comes to the buffers long after they were looked at."""
+    for side in sides:
+        if name := side.freed():
+            return f"{side.name} buffer `{name}` has lost its memory since `start`: wait for the run first"
+    return None
 
 
 class Runner:
     """Its transfer lets one thread use it at a time, on the right streams."""
 
     def __init__(
-        self, program: ProgramIR, control: Control, wiring: Wiring, holdings: Holdings, scales: ScaleExchanges | None
+        self,
+        program: ProgramIR,
+        control: Control,
+        wiring: Wiring,
+        holdings: Holdings,
+        stages: Sequence[Stage],
+        codec: Codec,
     ) -> None:
-        self._program, self._control, self._wiring, self._scales = program, control, wiring, scales
-        self._wait_for_gpus = partial(wait_for_gpus, control, wiring.gpus)
-        self.versions = Versions(holdings, len(program.plan.tensors), wiring.devices[1]) if wiring.lengths else None
-        self.snapshot: Snapshot | None = None
+        self._program, self._control, self._wiring = program, control, wiring
+        self._stages, self.codec = stages, codec
         self.touched = False
         """Whether the last run may have written targets."""
         self._copies_source = False
         self.bind(holdings)
 
-    def bind(self, holdings: Holdings) -> None:
-        if self._scales:
-            self._scales.bind(holdings)
-        self._bind(holdings, self._copies_source and not holdings.aliases.in_place)
-        if self.versions:
-            self.versions.watch(holdings)
+    def bind(self, holdings: Holdings, new_source: bool = True) -> None:
+        with self._control.busy():
+            for stage in self._stages:
+                stage.bind(holdings)
+        self._bind(holdings, self._copies_source)
         self.holdings = holdings
         self._verifier: Verifier | None = None
+        self._source_fingerprints: Fingerprints | None = None
+        if new_source:
+            self._replicas_compared = False
 
     def _bind(self, holdings: Holdings, copies_source: bool) -> None:
-        """A plain run reads the source where it is. One with deltas or with `snapshot=True` reads the snapshot."""
-        wiring = self._wiring
-        if self.versions or copies_source:
-            codec = self._codec(holdings)
-            self.binding = wiring.bind(
-                holdings, partial(SnapshotBinding, codec, copies_source), codec.staged_directions
-            )
-            with self._control.busy():
-                codec.snapshot.bind(holdings, len(wiring.arena))
-        else:
-            self.binding = wiring.bind(holdings, Binding)
-        self.pipeline = Pipeline(self._control, wiring, self.binding, self._program.transfer_schedule.depth)
+        self.binding = self.codec.bind(holdings, copies_source)
+        self.pipeline = Pipeline(self._control, self._wiring, self.binding, self._program.transfer_schedule.depth)
         self._copies_source = copies_source
+        self._sums: WatchedSums | None = None
 
-    def _codec(self, holdings: Holdings) -> Codec:
-        wiring = self._wiring
-        if self.snapshot is None:
-            with self._control.busy():
-                self.snapshot = Snapshot(
-                    holdings.mine, wiring.steps, wiring.devices, wiring.threads, self._wait_for_gpus
-                )
-        gpu = wiring.gpus[0] if wiring.stages_on_gpu else None
-        slots = partial(Slots, gpu=gpu, wait_for_gpus=self._wait_for_gpus)
-        return Codec(
-            self.snapshot, slots, (self.versions, wiring.lengths) if self.versions and wiring.lengths else None
-        )
+    def hash_source(self) -> Hashes:
+        """Any thread may call it, also during a run."""
+        if self._source_fingerprints is None:
+            self._source_fingerprints = source_fingerprints(self.holdings, self._wiring.devices[0])
+        return self._source_fingerprints.take()
 
     def run(self, request: RunRequest, telemetry: Telemetry | None, timeline: list[Interval] | None) -> TransferStats:
         try:
             return self._run(request, telemetry, timeline)
         finally:
-            if self.snapshot:
-                self.snapshot.stop()
+            self.codec.stop()
 
     def _run(self, request: RunRequest, telemetry: Telemetry | None, timeline: list[Interval] | None) -> TransferStats:
         now, clock = time.perf_counter, self._wiring.devices[1]
         on_gpu = clock.name != HOST and not self.holdings.two_devices and (telemetry or timeline is not None)
         began, intervals = now(), list[Interval]()
-        verify = self._start(request, intervals)
 
-        self._count_own_write()
-        if request.counts is not None and not self.versions:  # which watch the targets all the time
-            request.target_counts = self.holdings.target_writes.counts()
+        def ends(phase: str) -> None:
+            intervals.append(Interval(phase, -1, intervals[-1].end if intervals else began, now()))
+
+        asked = self._start(request, ends)
+        self.touched = True
+        self.holdings.memory.target.raise_versions()
         origin = (now(), clock.mark()) if on_gpu else (0.0, None)
-        sent, received, rounds = self.pipeline.run(intervals, clock.mark if on_gpu else now)
+        sums = self._watched_sums() if request.started else None
+        sent, received, rounds = self.pipeline.run(intervals, clock.mark if on_gpu else now, sums)
 
         moved = now()
-        checks = self._finish(request, verify)
-        intervals.append(Interval("verify" if verify else "agree", -1, moved, now()))
-        seconds = intervals[-1].end - began
-        stats = TransferStats(sent, received, self.binding.local_bytes, rounds, seconds, *checks, **self._savings(sent))
+        checks = self._finish(request, asked, sums)
+        intervals.append(Interval("verify" if asked.checks_targets else "agree", -1, moved, now()))
+        on_wire = self.codec.statistics(sent)
+        on_wire["wire_bytes"] += sum(stage.sent_bytes for stage in self._stages)
+        stats = TransferStats(sent, received, self.binding.local_bytes, rounds, now() - began, *checks, **on_wire)
         if telemetry:
             telemetry.record(intervals, clock, stats)
         if timeline is not None:
             timeline += timeline_of(intervals, self._wiring.steps.rounds, clock, origin)
         return stats
 
-    def _start(self, request: RunRequest, intervals: list[Interval]) -> bool:
-        """Does all that comes before a target is written. Returns whether any process asked to verify."""
-        began, self.touched = time.perf_counter(), False
+    def _start(self, request: RunRequest, ends: Callable[[str], None]) -> Vote:
+        """Does all that comes before a target is written. Returns what any process has asked for."""
+        self.touched = False
         self._control.begin()
-        fault = request.fault or self._moved_buffer()
-        if self.versions and not fault:
-            self._wait_for_gpus()
-            self.versions.look_at_spots()
-        stale = self.versions.begin(request.full) if self.versions else None
-        copies_source = request.copied is not None and bool(self.holdings.memory.source.held)
-        if self._scales:
-            self._scales.run(not fault, self._wait_for_gpus)
-            intervals.append(Interval("pack", -1, began, began := time.perf_counter()))
-        fault = fault or self._get_ready(request, copies_source)
+        holdings, memory = self.holdings, self.holdings.memory
+        snapshot = request.copied is not None and bool(memory.source.held)
+        fault = request.fault or (_freed_buffer(memory.source, memory.target) if request.started else None)
+        if snapshot and holdings.aliases.in_place and not fault:
+            fault = "its source shares memory with its target, which is written to the end: leave out `snapshot=True`"
+        if request.hashes_later and not fault:
+            request.source_hashes = self.hash_source()
+        for stage in self._stages:
+            fault = stage.run(ready=not fault) or fault
+        if not fault and (copies := snapshot or (request.started and holdings.has_addends)) != self._copies_source:
+            self._bind(holdings, copies)
+        note = self.codec.begin(request.full or bool(fault))
+        if snapshot and not fault:
+            self._take_source()
         if request.copied:
             request.copied.set_result(None)
-            intervals.append(Interval("pack", -1, began, began := time.perf_counter()))
+        if self._stages or request.copied:
+            ends("pack")
 
-        vote = Vote(fault, request.verify, request.full, copies_source and not request.verify, stale)
-        votes = agree_to_start(self._control, vote)
-        if self.versions:
-            stale_on = {process: each.stale for process, each in votes.items() if each.stale}
-            self.versions.hear(stale_on, any(each.full for each in votes.values()))
-        intervals.append(Interval("agree", -1, began, time.perf_counter()))
-        if verify := any(each.verify for each in votes.values()):
-            if not copies_source:
-                self._checksums().read_sources()
+        # With a snapshot, a process that only sends has nothing left that could be disturbed.
+        exposed = request.started and bool(memory.target.held or (memory.source.held and not snapshot))
+        vote = Vote(fault, request.verify, request.full, exposed, not self._replicas_compared, note)
+        asked, notes = agree_to_start(self._control, vote)
+        self.codec.hear(notes, asked.full)
+        ends("agree")
+        if asked.checks_targets or asked.new_source:
+            self._check_source(request, asked, taken=snapshot)
+            ends("verify")
+        return asked
+
+    def _take_source(self) -> None:
+        """Takes its checksums, and its copy where the run reads one."""
+        wait_for_gpus(self._control, self._wiring.gpus)
+        self._checksums().read_sources()
+        if self._copies_source:
+            self.codec.copy_source(self.binding)
+
+    def _check_source(self, request: RunRequest, asked: Vote, taken: bool) -> None:
+        """Compares its replicas. In a started run, it must also be as it was then."""
+        memory = self.holdings.memory
+        needed = [memory.target] if taken else [memory.source, memory.target]
+        fault = _freed_buffer(*needed) if request.started else None
+        if asked.checks_targets and not taken and not fault:
+            self._take_source()
+            fault = self._written_source(request)
+        if asked.exposed:
+            agree_on_faults(self._control, fault, touched=False)
+        if asked.checks_targets or taken:
             self._checksums().check_sources()
-            intervals.append(Interval("verify", -1, intervals[-1].end, time.perf_counter()))
-        return verify
-
-    def _moved_buffer(self) -> str | None:
-        for side in (self.holdings.memory.source, self.holdings.memory.target):
-            if not isinstance(side.given, LiveBuffers) and (name := side.moved()) is not None:
-                return f"{side.name} buffer `{name}` has moved or changed since it was bound: call `rebind`"
-        return None
-
-    def _get_ready(self, request: RunRequest, copies_source: bool) -> str | None:
-        """Binds for this kind of run, and copies the source if it is to. Returns the fault, if any."""
-        if copies_source and self.holdings.aliases.in_place:
-            return "its source shares memory with its target, which is written to the end: leave out `snapshot=True`"
-        if copies_source != self._copies_source:
-            self._bind(self.holdings, copies_source)
-        if request.counts is not None and request.source_writes is not self.holdings.source_writes:
-            # It was bound anew while this run was queued.
-            request.source_writes, request.counts = self.holdings.source_writes, self.holdings.source_writes.counts()
-        if isinstance(self.binding, SnapshotBinding) and self.snapshot:
-            self.snapshot.begin(compare=self.versions is not None and self.versions.base != NO_VERSION)
-            if copies_source:
-                self._wait_for_gpus()
-                self.binding.copy_source(self._control.tick)
-                if request.verify:
-                    self._checksums().read_sources()
-                self._wait_for_gpus()
-                return self._written_source(request, "while it was being copied: let `start` return first")
-        return None
-
-    def _written_source(self, request: RunRequest, when: str) -> str | None:
-        if request.counts is None:
-            return None
-        written = request.source_writes.buffers_between(request.counts, request.source_writes.counts())
-        return f"source buffer `{self._program.plan.buffers[written[0]].name}` was written {when}" if written else None
-
-    def _written_target(self, request: RunRequest) -> str | None:
-        writes, before = self.holdings.target_writes, request.target_counts
-        if self.versions:
-            written = self.versions.look_for_writes()
         else:
-            written = writes.buffers_between(before, writes.counts()) if before is not None else []
-        if not (written := self.holdings.sole_targets(written)):
+            replicas = self._new_verifier(replicas_only=True)
+            replicas.read_sources()
+            replicas.check_sources()
+        self._replicas_compared = True
+
+    def _written_source(self, request: RunRequest) -> str | None:
+        if request.source_hashes is None:
             return None
-        name = self._program.plan.buffers[written[0]].name
-        return f"target buffer `{name}` was written during the run: wait for the run first, and run again now"
+        with self._control.busy():
+            written = np.flatnonzero(self.hash_source() != request.source_hashes)
+        if not len(written):
+            return None
+        return f"source buffer `{self._program.plan.buffers[written[0]].name}` was written after `start`: {_WAIT_FIRST}"
+
+    def _new_verifier(self, replicas_only: bool) -> Verifier:
+        with self._control.busy():
+            return Verifier(self._program, self.holdings, self._wiring.devices, self._control, replicas_only)
 
     def _checksums(self) -> Verifier:
-        if self._verifier is None:
-            with self._control.busy():
-                self._verifier = Verifier(self._program, self.holdings, self._wiring.devices, self._control)
+        self._verifier = self._verifier or self._new_verifier(replicas_only=False)
         return self._verifier
 
-    def _count_own_write(self) -> None:
-        """Tells torch that the targets are written, so that a stale backward pass fails as it should."""
-        self.touched, holdings = True, self.holdings
-        with holdings.source_writes.own_write(targets_as_bound=not holdings.memory.target.stand_ins):
-            if self.versions:
-                with holdings.target_writes.own_write():
-                    holdings.memory.target.raise_versions()
-            else:
-                holdings.memory.target.raise_versions()
+    def _watched_sums(self) -> WatchedSums | None:
+        if self._sums is None and self.holdings.makes_sums:
+            with self._control.busy():
+                self._sums = WatchedSums(self.binding)
+        return self._sums
 
-    def _finish(self, request: RunRequest, verify: bool) -> tuple[Any, ...]:
+    def _finish(self, request: RunRequest, asked: Vote, sums: WatchedSums | None) -> tuple[Any, ...]:
         """Returns what `verify` has found."""
-        fault = None
-        if isinstance(self.binding, SnapshotBinding) and self.binding.receiver:
-            fault, self.binding.receiver.fault = self.binding.receiver.fault, None
-        if not self._copies_source:
-            advice = "so the targets may mix two steps: wait for the run first, or use `start(snapshot=True)`"
-            fault = fault or self._written_source(request, f"during the run, {advice}")
-        agree_on_outcome(self._control, fault or self._written_target(request))
-        checks: tuple[Any, ...] = ()
-        if verify:
-            checks = self._check_targets()
-            for side in (self.holdings.memory.source, self.holdings.memory.target):
-                if isinstance(side.given, LiveBuffers):
-                    side.given.verified(checks[0])
-        if self.versions:
-            self.versions.succeed()
-        return checks
+        fault = self._left_target(request) if request.started else None
+        fault = self.codec.end(readable=not fault) or fault
+        if sums and not fault and sums.were_written():
+            fault = "a target was written during the run: wait for the run first"
+        agree_on_faults(self._control, fault, touched=True)
+        if asked.checks_targets:
+            self._checksums().check_targets(
+                help=f"a buffer may have been written: {_WAIT_FIRST}" if asked.exposed else ""
+            )
+        self.codec.succeed()
+        return self._checksums().findings() if asked.verify else ()
 
-    def _check_targets(self) -> tuple[Any, ...]:
-        try:
-            return self._checksums().check_targets()
-        except AgreedError as error:
-            if self.versions:
-                error.help = (
-                    "the next run sends everything, and so repairs them. "
-                    "After a write to a target that torch does not count, call `mark_written`"
-                )
-            raise
-
-    def _savings(self, sent: int) -> dict[str, Any]:
-        for_scales = self._scales.sent_bytes if self._scales else 0
-        if not (self._wiring.lengths and self.snapshot):
-            return {"wire_bytes": sent + for_scales}
-        return {
-            "wire_bytes": sum(self._wiring.lengths.sent.values()) + for_scales,
-            "compared_elements": self.snapshot.compared_elements,
-            "changed_elements": self.snapshot.changed_elements,
-        }
+    def _left_target(self, request: RunRequest) -> str | None:
+        if self.holdings.memory.target.has_moved() or not request.target_is_held():
+            return "its target was moved, or was gathered by FSDP, during the run: wait for the run first"
+        return None

@@ -7,7 +7,7 @@ import errno
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -19,17 +19,21 @@ from affinec.cluster.agreement import all_or_none, fault_of
 from affinec.cluster.control import Control, checked_timeout
 from affinec.cluster.group import membership
 from affinec.cluster.rendezvous import Meeting, meet
-from affinec.cluster.threads import in_thread, others_may_write
+from affinec.cluster.threads import in_thread
 from affinec.errors import AffinecError, TransferError, expect, suggest
-from affinec.ir.budget import whole_number
-from affinec.live import LiveBuffers
+from affinec.ir.budget import rank_at, whole_number
+from affinec.layouts.dtensor.live_state import LiveState, Weights
 from affinec.runtime.bind.binding import Holdings
 from affinec.runtime.bind.buffers import Side
+from affinec.runtime.codec import Codec
+from affinec.runtime.delta.codec import DeltaCodec
 from affinec.runtime.devices import streams_end_within
 from affinec.runtime.handle import Handle
 from affinec.runtime.local import check_program
 from affinec.runtime.pipeline import Interval
 from affinec.runtime.runner import Runner, RunRequest
+from affinec.runtime.stages.base import Stage
+from affinec.runtime.stages.overflow import OverflowCheck
 from affinec.runtime.stages.scale_exchanges import Connection, ScaleExchanges
 from affinec.runtime.stages.scales import ScalePrograms, ScaleStage
 from affinec.runtime.stats import TransferStats
@@ -39,8 +43,6 @@ from affinec.runtime.votes import UNTOUCHED, AgreedError
 from affinec.runtime.wiring import Wiring, describe, refusal, summarize
 from affinec.schedule.expand.steps import steps_of
 from affinec.schedule.program import ProgramIR
-
-Buffers = Mapping[str, torch.Tensor]
 
 _DEFAULT_TIMEOUT = 300.0
 _GPU_GRACE = 5.0
@@ -66,33 +68,31 @@ def _keys_of_its_own(control: Control, group: dist.ProcessGroup | None, meeting:
                     store.delete_key(key)
 
 
-def _in_place_of(old: Buffers, new: Buffers | None) -> Buffers:
-    if new is None:
-        return old
-    return old.replaced_by(new) if isinstance(old, LiveBuffers) else new
-
-
 class Transfer:
     """Made by `prepare`. Any thread may use it: runs queue behind one another."""
 
     def __init__(
         self,
         program: ProgramIR,
-        source: Buffers | None,
-        target: Buffers | None,
-        group: dist.ProcessGroup | None,
-        transport: str,
-        timeout: float,
-        tag: str,
-        on_window: Callable[[Window], object] | None,
-        window: int,
-        delta: bool,
+        source: Weights = None,
+        target: Weights = None,
+        group: dist.ProcessGroup | None = None,
+        transport: str = "auto",
+        timeout: float = _DEFAULT_TIMEOUT,
+        *,
+        tag: str = "",
+        on_window: Callable[[Window], object] | None = None,
+        window: int = 32,
+        delta: bool = False,
+        refuses_overflow: bool = False,
     ) -> None:
+        """As `prepare`. A side may also be a `LiveState` that has been read. `refuses_overflow` is for a program whose
+        casts affinec chose."""
         self.program = program
         self.telemetry: Telemetry | None = None
         self.timeline: list[Interval] | None = None
         """Set it to a list, and each run adds its intervals, in the seconds of `time.perf_counter`."""
-        self._lock, self._start_lock = threading.RLock(), threading.Lock()
+        self._lock, self._start_lock, self._read_lock = threading.RLock(), threading.Lock(), threading.Lock()
         self._last_started: Handle | None = None
         self._unusable: TransferError | None = None
         group, self.process, size = membership(group)
@@ -105,14 +105,15 @@ class Transfer:
                 control.timeout = checked_timeout(timeout)
             digest = program.digest if isinstance(program, ProgramIR) else "none"
             control.begin()
-            meeting = meet(control, group, tag, digest) if group and size > 1 else Meeting("", "")
+            meeting = meet(control, group, str(tag), digest) if group and size > 1 else Meeting("", "")
             with all_or_none(control):
                 try:
                     self._check_arguments(transport, timeout, window, delta)
                     self.schedule = program.schedule(self.process)
                     steps, scales = steps_of(self.schedule), ScalePrograms.of(program)
-                    self._stage = ScaleStage(program, scales, self.schedule) if scales else None
-                    holdings = self._hold(source, target)
+                    self._scales = ScaleStage(program, scales, self.schedule) if scales else None
+                    self._sides = self._live("source", source), self._live("target", target)
+                    holdings = self._hold(self._sides)
                     note = describe(holdings, digest, transport, delta) | {"address": meeting.address}
                 except AffinecError as error:
                     raise TransferError(str(error)) from None
@@ -126,9 +127,7 @@ class Transfer:
                 """The names of those that carry this process's messages."""
                 with self._on_streams(self._streams(own_stream=False)):
                     main = Connection(control, transport, meeting, store, self._resources)
-                    device = self._wiring.devices[0]
-                    exchanges = ScaleExchanges(self._stage, holdings, device, main) if self._stage else None
-                    self._runner = Runner(program, control, self._wiring, holdings, exchanges)
+                    self._runner = self._new_runner(holdings, main, refuses_overflow)
                 self._note_ignored()
                 control.agree()
         if on_window is not None:
@@ -166,9 +165,26 @@ class Transfer:
                 f"the program needs {self.program.size} processes, but the group has {self._control.size}{why}"
             )
 
-    def _hold(self, source: Buffers | None, target: Buffers | None) -> Holdings:
-        sides = (Side(self.program, self.process, *side) for side in (("source", source), ("target", target)))
-        return Holdings(self.program, self._stage.mine if self._stage else self.schedule, *sides)
+    def _live(self, side: str, given: Weights) -> LiveState:
+        if isinstance(given, LiveState):
+            return given
+        held = getattr(self.program, side).held_by(rank_at(getattr(self.program.endpoints, side), self.process))
+        live = LiveState(given, side, only={buffer.name for _, buffer, _ in held})
+        live.read()
+        return live
+
+    def _hold(self, sides: Sequence[LiveState]) -> Holdings:
+        source, target = (Side(self.program, self.process, live.side, live) for live in sides)
+        return Holdings(self.program, self._scales.mine if self._scales else self.schedule, source, target)
+
+    def _new_runner(self, holdings: Holdings, main: Connection, refuses_overflow: bool) -> Runner:
+        program, control, wiring = self.program, self._control, self._wiring
+        stages: list[Stage] = [OverflowCheck(program, control, wiring.devices[0])] if refuses_overflow else []
+        if self._scales:
+            stages.append(ScaleExchanges(self._scales, holdings, wiring, main))
+        tensors = len(program.plan.tensors)
+        codec = DeltaCodec(control, wiring, holdings, tensors) if wiring.lengths else Codec(control, wiring)
+        return Runner(program, control, wiring, holdings, stages, codec)
 
     @property
     def _holdings(self) -> Holdings:
@@ -184,25 +200,30 @@ class Transfer:
         """Whether some of its messages are packed straight into their receiver's arena."""
         return any(transport.packs_into_receiver for transport in self._wiring.transports)
 
-    def rebind(self, source: Buffers | None = None, target: Buffers | None = None) -> None:
+    def rebind(self, source: Weights = None, target: Weights = None) -> None:
         """Takes new buffers for one side or both, on the same devices. The other processes need not call it."""
         with self._lock:
             self._check_usable()
-            memory = self._holdings.memory
-            holdings = self._hold(_in_place_of(memory.source.given, source), _in_place_of(memory.target.given, target))
-            if holdings.device_names != self._holdings.device_names:
-                before, after = (" and ".join(each.device_names) for each in (self._holdings, holdings))
+            try:
+                sides = self._sides[0].replaced_by(source), self._sides[1].replaced_by(target)
+            except AffinecError as error:
+                raise TransferError(error.message, help=error.help) from None
+            self._bind(sides)
+
+    def _bind(self, sides: tuple[LiveState, LiveState]) -> None:
+        with self._lock:
+            self._check_usable()
+            old, holdings = self._holdings, self._hold(sides)
+            if holdings.device_names != old.device_names:
+                before, after = (" and ".join(each.device_names) for each in (old, holdings))
                 raise TransferError(f"source and target were on {before}, and are now on {after}", help="prepare anew")
-            if versions := self._runner.versions:
-                versions.look_for_writes()
-                replaced = memory.target.moved_buffers() if target is None else memory.target.held
-                versions.mark_stale(number for number, *_ in replaced)
             with self._control.between_runs(), self._on_streams(self._streams(own_stream=False)):
-                self._runner.bind(holdings)
+                self._runner.bind(holdings, new_source=not holdings.memory.source.is_at(old.memory.source))
+            self._sides = sides
             self._note_ignored()
 
     def mark_written(self, names: Iterable[str]) -> None:
-        """Has the next delta run fill these target buffers in full. It is for writes that torch does not see."""
+        """Has the next delta run fill these target buffers in full, whatever they hold."""
         with self._lock:
             self._check_usable()
             target = self._holdings.memory.target
@@ -213,24 +234,26 @@ class Transfer:
                 expect("a buffer's name", name, str, "a string")
                 if name not in target.given:
                     raise TransferError(f"the target has no buffer `{name}`", help=suggest(name, numbers))
-            if versions := self._runner.versions:
-                versions.mark_stale(numbers[name] for name in names if name in numbers)
+            if isinstance(codec := self._runner.codec, DeltaCodec):
+                codec.versions.mark_stale(numbers[name] for name in names if name in numbers)
 
     def run(self, verify: bool = False, *, full: bool = False) -> TransferStats:
         """Fills the targets. Every process of the group calls it. With `verify`, checksums prove that all arrived.
 
         With `full`, a transfer of deltas sends everything. Either holds for all processes if one passes it.
         """
-        request = self._request(verify, full, started=False)
+        request = RunRequest(bool(verify), bool(full), self._read_sides())
         return self._run(request, self._streams(own_stream=False))
 
     def start(self, verify: bool = False, *, full: bool = False, snapshot: bool = False) -> Handle:
         """Like `run`, on a thread of the transfer's. Leave the buffers alone until the handle is done.
 
-        With `snapshot`, it returns once the source is copied, and the source may then be written.
+        If one is written all the same, the run is right or raises. With `snapshot`, it returns once the source is
+        copied, and the source may then be written.
         """
-        request = self._request(verify, full, started=True)
-        request.copied = Future() if snapshot else None
+        request = RunRequest(bool(verify), bool(full), self._read_sides(), True, Future() if snapshot else None)
+        if not request.fault:
+            self._note_buffers(request)
         streams = self._streams(own_stream=True)
 
         def run_after(earlier: Handle | None) -> TransferStats:
@@ -246,27 +269,29 @@ class Transfer:
             handle._ends_within(None, request.copied)
         return handle
 
-    def _request(self, verify: bool, full: bool, started: bool) -> RunRequest:
-        fault = self._read_live_buffers()
-        self._check_usable()
-        writes = self._holdings.source_writes
-        # Counting takes about as long as copying a small tensor, so a plain run that no thread can disturb does not.
-        watched = started or self._runner.versions or others_may_write()
-        return RunRequest(bool(verify), bool(full), fault, writes, writes.counts() if watched else None)
+    def _note_buffers(self, request: RunRequest) -> None:
+        """Notes what the source holds, and where the target's model has its memory, before the caller goes on."""
+        runner, target, earlier = self._runner, self._sides[1], self._last_started
+        request.target_is_held = target.keeps_its_memory()
+        # An earlier run in place is still to write the source.
+        request.hashes_later = runner.holdings.aliases.in_place and earlier is not None and not earlier.done()
+        if not request.copied and not request.hashes_later:
+            with self._on_streams([(device, device.current_stream()) for device in self._wiring.gpus]):
+                request.source_hashes = runner.hash_source()
 
-    def _live_sides(self) -> list[tuple[Side, LiveBuffers]]:
-        sides = self._holdings.memory.source, self._holdings.memory.target
-        return [(side, side.given) for side in sides if isinstance(side.given, LiveBuffers)]
-
-    def _read_live_buffers(self) -> str | None:
+    def _read_sides(self) -> str | None:
         """Reads them, and binds what has moved. Returns the fault, if any, for the run to put to all processes."""
         self._check_usable()
         try:
-            for _, live in self._live_sides():
-                live.read()
-            if any(side.moved() is not None for side, _ in self._live_sides()):
-                self.rebind()
+            with self._read_lock:
+                sides, memory = self._sides, self._holdings.memory
+                for live in sides:
+                    live.read()
+                moved = memory.source.has_moved() or memory.target.has_moved()
+            if moved:
+                self._bind(sides)
         except Exception as error:
+            self._check_usable()
             return fault_of(error)[1]
         return None
 
@@ -331,7 +356,7 @@ class Transfer:
         with self._lock:
             self._unusable = TransferError("the transfer is closed")
             self._release()
-            for name in ("_wiring", "_stage", "_runner"):
+            for name in ("_wiring", "_scales", "_runner", "_sides"):
                 self.__dict__.pop(name, None)
         if self.telemetry:
             self.telemetry.close(self._control.timeout)
@@ -347,8 +372,8 @@ class Transfer:
 
 def prepare(
     program: ProgramIR,
-    source: Buffers | None = None,
-    target: Buffers | None = None,
+    source: Weights = None,
+    target: Weights = None,
     group: dist.ProcessGroup | None = None,
     transport: str = "auto",
     timeout: float = _DEFAULT_TIMEOUT,
@@ -360,16 +385,18 @@ def prepare(
 ) -> Transfer:
     """Binds a program to this process's buffers. Every process of the group calls it, and all succeed or all raise.
 
+    A side is a dict of tensors, a module, or a function that returns one. It is read again before every run.
     `tag` tells apart calls for one program that processes might make in different orders. `on_window` is handed the
     telemetry of every `window` runs. With `delta`, runs after the first send only what has changed.
     """
-    return Transfer(program, source, target, group, transport, timeout, str(tag), on_window, window, delta)
+    options: dict[str, Any] = {"tag": tag, "on_window": on_window, "window": window, "delta": delta}
+    return Transfer(program, source, target, group, transport, timeout, **options)
 
 
 def execute_transfers(
     program: ProgramIR,
-    source: Buffers | None = None,
-    target: Buffers | None = None,
+    source: Weights = None,
+    target: Weights = None,
     group: dist.ProcessGroup | None = None,
     transport: str = "auto",
     timeout: float = _DEFAULT_TIMEOUT,

@@ -5,6 +5,9 @@ the layout. Every region has one *owner*. Each process adds up, tensor by tensor
 owner takes its own away once for each member. Over all processes that comes to zero just when all members are equal.
 """
 
+import base64
+import zlib
+from functools import reduce
 from typing import NoReturn
 
 import numpy as np
@@ -13,7 +16,7 @@ from numpy.typing import NDArray
 from affinec.cluster.control import Control
 from affinec.engines.table import Copies
 from affinec.errors import first_few
-from affinec.geometry.columns import Bools, Ints, changes, order_by, sum_by
+from affinec.geometry.columns import Bools, Ints, changes, sum_by
 from affinec.ir.schedule import PlacedBatch
 from affinec.lower.assignments import BlockLowering
 from affinec.lower.plans import Replicas
@@ -22,6 +25,7 @@ from affinec.runtime.bind.tables import slices
 from affinec.runtime.blame import processes_that_differ
 from affinec.runtime.devices import Device
 from affinec.runtime.votes import UNTOUCHED, AgreedError
+from affinec.schedule.expand.members import Members
 from affinec.schedule.program import ProgramIR
 
 _STEP_ELEMENTS = 1 << 26
@@ -52,37 +56,38 @@ def _weights(placed: PlacedBatch, process: int) -> Ints:
 
 class Verifier:
     def __init__(
-        self, program: ProgramIR, holdings: Holdings, devices: tuple[Device, Device], control: Control
+        self,
+        program: ProgramIR,
+        holdings: Holdings,
+        devices: tuple[Device, Device],
+        control: Control,
+        replicas_only: bool,
     ) -> None:
-        self._control, self._devices = control, devices
-        self._names = [tensor.name for tensor in program.plan.tensors]
-        schedule, members = program.transfer_schedule, holdings.mine.members
-        weights = np.zeros((len(members.flow), 3), np.int64)
-        self._region = np.zeros(len(members.flow), np.int64)  # -1 for an addend, which equals nothing
-        batch_of = np.zeros(len(self._names), np.int64)
-        self._unverified, self._listed = np.zeros((2, len(self._names)), dtype=bool)
-        for number, placed in enumerate(schedule.batches):
-            template, tensors = placed.batch.template, placed.batch.tensors
-            batch_of[tensors] = number
-            self._unverified[tensors] = template.is_addend.any()
-            self._listed[tensors] = len(set(template.storages[template.sources :])) == 1
-        order = order_by(batch_of[members.tensor])
-        for rows in np.split(order, np.flatnonzero(changes(batch_of[members.tensor[order]])))[1:]:
-            placed = schedule.batches[batch_of[members.tensor[rows[0]]]]
+        """With `replicas_only` it reads just the source members that have a replica, and can only `check_sources`."""
+        self._control, self._devices, self._program = control, devices, program
+        schedule, series = program.transfer_schedule, holdings.mine.series
+        weights, region = np.zeros((len(series.flow), 3), np.int64), np.zeros(len(series.flow), np.int64)
+        for number in np.unique(series.batch[~(series.is_target & replicas_only)]).tolist():
+            placed, rows = schedule.batches[number], np.flatnonzero(series.batch == number)
             template = placed.batch.template
-            weights[rows] = _weights(placed, control.process)[members.in_template[rows]]
-            self._region[rows] = np.where(template.is_addend, -1, template.region_of)[members.in_template[rows]]
+            weights[rows] = _weights(placed, control.process)[series.in_template[rows]]
+            region[rows] = np.where(template.is_addend, -1, template.region_of)[series.in_template[rows]]
 
-        self._tensor, self._weights = members.tensor, weights.view(np.uint64)
-        needed = weights.any(axis=1)
-        self._steps = [self._tables(holdings, needed & side) for side in (~members.is_target, members.is_target)]
-        self._totals = np.zeros((len(self._names), 3), np.uint64)
-        self._is_target, self._by_member = members.is_target, np.zeros(len(members.flow), np.uint64)
+        needed = (weights[:, 0] != 0) & ~series.is_target if replicas_only else np.count_nonzero(weights, axis=1) > 0
+        numbers = series.members_of(needed)
+        members, of_series = series.members(numbers), series.split(numbers)[0]
+        self._tensor, self._is_target = members.tensor, members.is_target
+        self._weights, self._region = weights[of_series].view(np.uint64), region[of_series]  # -1 for an addend
+        self._steps = [self._tables(holdings, members, side) for side in (~members.is_target, members.is_target)]
+        self._totals = np.zeros((len(program.plan.tensors), 3), np.uint64)
+        self._by_member = np.zeros(len(numbers), np.uint64)
 
     @staticmethod
-    def _tables(holdings: Holdings, chosen: Bools) -> list[tuple[Ints, Copies]]:
+    def _tables(holdings: Holdings, members: Members, chosen: Bools) -> list[tuple[Ints, Copies]]:
         """Reads the chosen members as the targets store them, in steps that leave time for heartbeats."""
-        schedule, members, member = holdings.mine.schedule, holdings.mine.members, np.flatnonzero(chosen)
+        schedule, member = holdings.mine.schedule, np.flatnonzero(chosen)
+        if not len(member):
+            return []
         read, write = members.storage[member], schedule.flows.stored_as[members.flow[member]]
         lowering = BlockLowering(schedule.storages, holdings.memory, holdings.memory)
         reads = lowering.checksum_reads(members.blocks[member], members.buffer[member], read, write)
@@ -97,13 +102,19 @@ class Verifier:
             np.add.at(self._by_member, member, sums)
             self._control.tick()
 
-    def _reduce(self, columns: slice) -> Sums:
-        def total(notes: list[str]) -> str:
-            return sum(np.frombuffer(bytes.fromhex(note), "<u8") for note in notes).tobytes().hex()  # type: ignore[union-attr]
+    def _reduce(self, column: int) -> Sums:
+        """Over all processes. Zeros take next to no room, and most of them are zeros where nothing has a replica."""
 
-        mine = self._totals[:, columns]
-        result = self._control.reduce(mine.astype("<u8").tobytes().hex(), total)
-        return np.frombuffer(bytes.fromhex(result), "<u8").reshape(mine.shape)
+        def as_text(sums: Sums) -> str:
+            return base64.b64encode(zlib.compress(sums.astype("<u8").tobytes(), 1)).decode()
+
+        def as_sums(text: str) -> Sums:
+            return np.frombuffer(zlib.decompress(base64.b64decode(text)), "<u8")
+
+        def total(notes: list[str]) -> str:
+            return as_text(reduce(np.add, map(as_sums, notes)))
+
+        return as_sums(self._control.reduce(as_text(self._totals[:, column]), total))
 
     def _processes_behind(self, tensors: Ints, of_targets: bool) -> list[int]:
         counted = np.isin(self._tensor, tensors) & (self._region >= 0)
@@ -111,13 +122,15 @@ class Verifier:
         owned, held = table[counted & (self._weights[:, 2] == 1)], table[counted & (self._is_target == of_targets)]
         return processes_that_differ(self._control, owned, held)
 
-    def _fail(self, wrong: Sums, problem: str, touched: bool) -> NoReturn:
+    def _fail(self, wrong: Sums, problem: str, touched: bool, help: str) -> NoReturn:
         tensors = np.flatnonzero(wrong)
-        names = first_few([f"`{self._names[tensor]}`" for tensor in tensors], _TENSORS_SHOWN)
+        names = first_few([f"`{self._program.plan.tensors[tensor].name}`" for tensor in tensors], _TENSORS_SHOWN)
         processes = self._processes_behind(tensors[:_TENSORS_SHOWN], of_targets=touched)
         where = f"{'process' if len(processes) == 1 else 'processes'} {first_few(processes, 8)}"
         state = "the targets were written" if touched else UNTOUCHED
-        raise AgreedError(f"{where}: {problem} {names}; {state}", processes=processes, targets_touched=touched)
+        raise AgreedError(
+            f"{where}: {problem} {names}; {state}", help=help, processes=processes, targets_touched=touched
+        )
 
     def read_sources(self) -> None:
         """Before the run, which may overwrite sources that are also targets. It needs no peer."""
@@ -125,15 +138,24 @@ class Verifier:
         self._add(0)
 
     def check_sources(self) -> None:
-        balance = self._reduce(slice(0, 1))[:, 0]
-        if balance.any():
-            self._fail(balance, "the source's replicas differ in", touched=False)
+        if (balance := self._reduce(0)).any():
+            help = (
+                "processes that hold other values under one name, as pipeline stages and experts may, need a preset "
+                "or a spec. Leave out what is meant to differ, such as running statistics, on all processes but one"
+            )
+            self._fail(balance, "the source's replicas differ in", False, help)
 
-    def check_targets(self) -> tuple[dict[str, str], tuple[str, ...]]:
-        """Returns the checksums by tensor, and the tensors whose values could not be checked."""
+    def check_targets(self, help: str) -> None:
         self._add(1)
-        balance, sums = self._reduce(slice(1, 3)).T
-        if balance.any():
-            self._fail(balance, "the targets do not hold the source's values of", touched=True)
-        checksums = {self._names[tensor]: f"{int(sums[tensor]):016x}" for tensor in np.flatnonzero(self._listed)}
-        return checksums, tuple(self._names[tensor] for tensor in np.flatnonzero(self._unverified))
+        if (balance := self._reduce(1)).any():
+            self._fail(balance, "the targets do not hold the source's values of", True, help)
+
+    def findings(self) -> tuple[dict[str, str], tuple[str, ...]]:
+        """After `check_targets`: the checksums by tensor, and the tensors whose values could not be checked."""
+        tensors, sums = self._program.plan.tensors, self._reduce(2).tolist()
+        unverified, listed = np.zeros((2, len(tensors)), dtype=bool)
+        for batch in self._program.plan.batches:
+            unverified[batch.tensors] = batch.template.is_addend.any()
+            listed[batch.tensors] = len(set(batch.template.storages[batch.template.sources :])) == 1
+        checksums = {tensors[number].name: f"{sums[number]:016x}" for number in np.flatnonzero(listed)}
+        return checksums, tuple(tensors[number].name for number in np.flatnonzero(unverified))

@@ -25,8 +25,13 @@ class Vote(NamedTuple):
     fault: str | None = None
     verify: bool = False
     full: bool = False
-    unverifiable: bool = False  # its source was copied with no checksums, and may have changed since
-    stale: str | None = None  # see `delta.versions`
+    exposed: bool = False  # its caller goes on, and could write to a buffer that the run needs
+    new_source: bool = False  # whose replicas have not been compared yet
+    note: str | None = None  # of its codec
+
+    @property
+    def checks_targets(self) -> bool:
+        return self.verify or self.exposed
 
 
 def _raise_together(faults: dict[int, str], touched: bool) -> None:
@@ -38,20 +43,16 @@ def _raise_together(faults: dict[int, str], touched: bool) -> None:
         raise AgreedError(error.message, processes=list(faults), targets_touched=touched)
 
 
-def agree_to_start(control: Control, vote: Vote) -> dict[int, Vote]:
-    """The votes that say anything, by process. Raises `AgreedError` if the run cannot start."""
-    note: dict[str, Any] | None = None
-    if any(vote):
-        note = {name: value for name, value in vote._asdict().items() if value}
-    votes = {process: Vote(**fields) for process, fields in control.agree(note).items()}
-    faults = {process: each.fault for process, each in votes.items() if each.fault}
-    if not faults and any(each.verify for each in votes.values()):
-        fault = "it passed `snapshot=True` without `verify=True`, which another process asks for: pass both"
-        faults = {process: fault for process, each in votes.items() if each.unverifiable}
-    _raise_together(faults, touched=False)
-    return votes
+def agree_to_start(control: Control, vote: Vote) -> tuple[Vote, dict[int, str]]:
+    """All that any process asks for, and the codecs' notes by process. Raises `AgreedError` if the run cannot start."""
+    said: dict[int, dict[str, Any]] = control.agree(
+        {k: v for k, v in vote._asdict().items() if v} if any(vote) else None
+    )
+    _raise_together({process: fields["fault"] for process, fields in said.items() if "fault" in fields}, touched=False)
+    notes = {process: fields["note"] for process, fields in said.items() if "note" in fields}
+    return Vote(**{name: value for fields in said.values() for name, value in fields.items()}), notes
 
 
-def agree_on_outcome(control: Control, fault: str | None) -> None:
-    """Raises `AgreedError` if any process knows that the targets are wrong."""
-    _raise_together(control.agree(fault), touched=True)
+def agree_on_faults(control: Control, fault: str | None, touched: bool) -> None:
+    """Raises `AgreedError` if any process has one."""
+    _raise_together(control.agree(fault), touched)

@@ -38,8 +38,7 @@ def load(tmp_path):
         '[inter_node]\nlatency = "10us"',
         DEFAULT.replace("\n", "\r\n"),
         codecs.BOM_UTF8 + DEFAULT.encode(),
-        DEFAULT.encode("utf-16"),
-        ("# caf\u00e9\n" + DEFAULT.replace("us", "\u00b5s")).encode("cp1252"),
+        ("# caf\u00e9\n" + DEFAULT.replace("us", "\u00b5s")).encode(),
         'inter_node = { bandwidth = "400 Gb/s" }\nintra_node.latency = "3000 ns"',
     ],
 )

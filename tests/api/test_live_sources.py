@@ -43,67 +43,24 @@ def assert_equal(model, expected):
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("given", [lambda model: model, lambda model: model.state_dict, lambda model: lambda: model])
-def test_both_sides_are_followed_to_new_memory(given):
+def test_a_function_may_return_the_module():
     source, target = network(), network(1)
-    with warnings.catch_warnings(action="error"), affinec.prepare_state_dicts(given(source), given(target)) as transfer:
-        for moved in (source, target, source):
-            offload(moved)
-            train(source)
-            transfer.run(verify=True) if moved is source else transfer.start().wait()
-            assert_equal(target, source)
+    with affinec.prepare_state_dicts(lambda: source, lambda: target) as transfer:
+        source, target = network(2), network(3)
+        transfer.run()
+    assert_equal(target, source)
 
 
 def test_nothing_is_bound_again_while_nothing_moves():
     source = network()
     with affinec.prepare_state_dicts(source, network(1).state_dict) as transfer:
-        transfer.rebind = mock.Mock(wraps=transfer.rebind)
+        bind = transfer._runner.bind = mock.Mock(wraps=transfer._runner.bind)
         train(source)
         transfer.run()
-        assert transfer.rebind.call_count == 0
+        assert bind.call_count == 0
         offload(source)
         transfer.run()
-        assert transfer.rebind.call_count == 1
-
-
-@pytest.mark.parametrize("given", [lambda state: state, lambda state: lambda: state], ids=["plain", "from a function"])
-@pytest.mark.parametrize("side", ["source", "target"])
-def test_a_state_dict_that_its_model_has_left_warns(side, given):
-    models = {"source": network(), "target": network(1)}
-    pending = models["source"](torch.ones(3, requires_grad=True))  # its graph owns the weights' memory too, for a while
-    with affinec.prepare_state_dicts(*(given(model.state_dict()) for model in models.values())) as transfer:
-        del pending
-        with warnings.catch_warnings(action="error"):
-            transfer.run()
-        offload(models[side])
-        with pytest.warns(affinec.StaleWeightsWarning, match=f"{side}'s state dict .* `0.weight`.* Pass the module"):
-            transfer.run()
-
-
-def test_parameters_that_move_with_their_model_do_not_warn():
-    source, target = network(), network(1)
-    other_owner = source.state_dict()
-    with affinec.prepare_state_dicts(dict(source.named_parameters()), target) as transfer:
-        offload(source)
-        train(source)
-        del other_owner
-        with warnings.catch_warnings(action="error"):
-            transfer.run()
-    assert_equal(target, source)
-
-
-@pytest.mark.parametrize("from_a_function", [False, True])
-def test_a_state_dict_that_does_not_change_warns_under_verify(from_a_function):
-    source = {"w": numbered([3])}
-    with affinec.prepare_state_dicts(
-        (lambda: source) if from_a_function else source, {"w": torch.zeros(3)}
-    ) as transfer:
-        with warnings.catch_warnings(action="error"):
-            transfer.run(verify=True)
-            source["w"] += 1
-            transfer.run(verify=True)
-        with pytest.warns(UserWarning, match="no value has changed"):
-            transfer.run(verify=True)
+        assert bind.call_count == 1
 
 
 def test_a_wrapped_state_dict_can_be_rebound():
@@ -112,36 +69,6 @@ def test_a_wrapped_state_dict_can_be_rebound():
         transfer.rebind(source=nn.DataParallel(source).state_dict())
         transfer.run()
     assert_equal(target, source)
-
-
-def test_a_module_that_gains_a_parameter_is_refused():
-    source = network()
-    with affinec.prepare_state_dicts(source, network(1)) as transfer:
-        source.extra = nn.Parameter(torch.ones(1))
-        with pytest.raises(affinec.TransferError, match="has gained `extra`"):
-            transfer.run()
-
-
-def test_a_plain_dict_that_gains_a_tensor_warns():
-    source, target = {"w": numbered([3])}, {"w": torch.zeros(3)}
-    with affinec.prepare_state_dicts(source, target) as transfer:
-        source["extra"] = torch.ones(1)
-        with pytest.warns(affinec.StaleWeightsWarning, match="has gained `extra`") as caught:
-            transfer.run()
-        del source["extra"]
-        transfer.run()
-    assert caught[0].filename == __file__ and torch.equal(target["w"], source["w"])
-
-
-def test_rebind_does_not_hide_a_tensor_that_a_plain_dict_has_gained():
-    source, target = {"w": numbered([3])}, {"w": torch.zeros(3)}
-    with affinec.prepare_state_dicts(source, target) as transfer:
-        source["extra"] = torch.ones(1)
-        with pytest.warns(affinec.StaleWeightsWarning, match="has gained `extra`") as caught:
-            transfer.rebind(source=source)
-        del source["extra"]
-        transfer.run()
-    assert caught[0].filename == __file__ and torch.equal(target["w"], source["w"])
 
 
 def test_rebind_does_not_hide_a_tensor_that_a_module_has_gained():
@@ -334,13 +261,13 @@ def test_a_preset_gets_the_published_names_unless_its_buffers_have_those_in_memo
 
 @pytest.mark.parametrize("preset", ["hf", "fsdp"])
 @pytest.mark.parametrize("kind", ["mixtral", "gemma3", "deepseek_v3"])
-def test_an_empty_dict_gets_the_keys_of_a_state_dict(kind, preset):
+def test_an_empty_dict_gets_the_same_from_a_module_and_from_its_state_dict_and_config(kind, preset):
     from tests.model.tiny_models import tiny
 
-    model, filled = tiny(kind), {}
-    sync(model.state_dict(), filled, target_preset=preset, config=model.config)
-    expected = {name: x for name, x in model.state_dict().items() if name != "lm_head.weight" or kind != "gemma3"}
-    torch.testing.assert_close(filled, expected, rtol=0, atol=0)
+    model, from_module, from_dict = tiny(kind), {}, {}
+    sync(model, from_module, target_preset=preset)
+    sync(model.state_dict(), from_dict, target_preset=preset, config=model.config)
+    torch.testing.assert_close(from_dict, from_module, rtol=0, atol=0)
 
 
 def follow(model, reference):

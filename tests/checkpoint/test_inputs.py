@@ -120,7 +120,7 @@ def parts(tmp_path):
 BOTH = {"a": (DType.f32, (2, 3)), "b": (DType.f32, (2, 3))}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_an_index_and_links_are_followed(parts, encoding):
     (parts / INDEX).write_text((parts / INDEX).read_text(), encoding, newline="\r\n")
     (parts / "config.json").write_text('{"a": "é"}', encoding)

@@ -58,7 +58,7 @@ def test_a_cast_lasts_and_corrects_the_config(model, tmp_path):
 
 
 def test_a_config_from_windows_is_written_as_transformers_reads_it(model, tmp_path):
-    (tmp_path / "hf" / "config.json").write_text(json.dumps(CONFIG), "utf-16")
+    (tmp_path / "hf" / "config.json").write_text(json.dumps(CONFIG), "utf-8-sig")
     assert json.loads((chain(tmp_path, "--to vllm:tp=2") / "config.json").read_text("utf-8")) == CONFIG
 
 

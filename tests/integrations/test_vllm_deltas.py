@@ -55,14 +55,14 @@ def test_what_a_reload_disturbs_goes_in_full(job):
     weights, start, step = job
     first, second = start(2), start(1, whole="whole")
     with affinec.connect_vllm(weights, first.url, delta=True, timeout=20) as sync:
-        assert [step(sync, first) for _ in range(3)] == [5, 3, 3]
+        assert [step(sync, first) for _ in range(3)] == [5, 2, 2]
         assert step(sync, first, full=True) == 5
         first.models[1].parameters["layers.0.kept"].data.zero_()  # as sleep mode may
-        assert [step(sync, first) for _ in range(2)] == [3.5, 3]
+        assert [step(sync, first) for _ in range(2)] == [2.5, 2]
         sync.add(second.url)
         assert step(sync, first, second) >= 5
         sync.remove(first.url)
-        assert [step(sync, second) for _ in range(2)] == [5, 3]
+        assert [step(sync, second) for _ in range(2)] == [5, 2]
 
 
 def test_the_update_after_a_failed_one_is_whole(job):
@@ -75,7 +75,7 @@ def test_the_update_after_a_failed_one_is_whole(job):
             step(sync)
         server.models[0].on_reload = lambda: None
         sync.add(server.url)
-        assert [step(sync, server) for _ in range(2)] == [5, 3]
+        assert [step(sync, server) for _ in range(2)] == [5, 2]
 
 
 @pytest.mark.filterwarnings("ignore:every tensor goes whole")

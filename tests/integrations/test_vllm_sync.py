@@ -1,6 +1,9 @@
 """connect_vllm against mock servers: updates, and servers that come and go. tests/frameworks/ has the real one."""
 
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -62,6 +65,44 @@ def test_a_function_is_read_before_every_run(serve, weights):
         weights = {name: tensor + 1 for name, tensor in weights.items()}
         sync.run()
     assert_serving(server, weights)
+
+
+def test_a_state_dict_is_followed_through_an_offload(serve, weights):
+    server, model = serve(), torch.nn.ParameterList(weights.values())
+    state = dict(zip(weights, model.state_dict().values(), strict=True))
+    with affinec.connect_vllm(state, server.url, timeout=20) as sync:
+        model._apply(lambda tensor: tensor + 1)
+        sync.run()
+    assert_serving(server, {name: tensor + 1 for name, tensor in weights.items()})
+
+
+def test_a_value_that_the_servers_dtype_cannot_hold_is_refused(serve, weights):
+    server, weights = serve(), {name: tensor.double() for name, tensor in weights.items()}
+    weights["embed.weight"][1, 1] = 1e39
+    with (
+        affinec.connect_vllm(weights, server.url, timeout=20) as sync,
+        pytest.raises(affinec.TransferError, match=r"`embed.weight` has the value 1e\+39"),
+    ):
+        sync.run()
+
+
+NEVER_CLOSED = """
+import torch, affinec
+from tests.integrations.conftest import SHAPES
+from tests.integrations.mock_vllm import MockServer
+
+weights = {name: torch.randn(shape) for name, shape in SHAPES.items()}
+sync = affinec.connect_vllm(weights, MockServer(SHAPES, 1).url, timeout=20)
+sync.run()
+transfer = affinec.prepare_state_dicts(weights, {}, target_preset="hf", delta=True)
+transfer.start()
+"""
+
+
+def test_what_is_never_closed_ends_in_silence():
+    command, root = [sys.executable, "-c", NEVER_CLOSED], Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=100)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_keywords_reach_both_ends(serve, weights):

@@ -221,17 +221,16 @@ def test_offsets_past_two_to_the_31():
     [
         lambda tensor: tensor.view(torch.float16),
         lambda tensor: tensor.view(torch.int16),
-        lambda tensor: tensor.t(),
         lambda tensor: tensor._neg_view(),
     ],
-    ids=["f16", "i16", "transposed", "negated"],
+    ids=["f16", "i16", "negated"],
 )
 def test_a_buffer_that_is_read_otherwise_at_the_same_address_is_noticed(side, replace):
     program = program_of("tensor w : bf16[4, 4]", "w = w", "w = w")
     sides = [{"w": torch.ones(4, 4, dtype=torch.bfloat16)} for _ in range(2)]
     with affinec.prepare(program, *sides) as transfer:
         sides[side]["w"] = replace(sides[side]["w"])
-        with pytest.raises(TransferError, match="buffer `w` has moved"):
+        with pytest.raises(TransferError, match=r"buffer `w` of rank 0 (has the dtype|is not a plain)"):
             transfer.run(verify=True)
 
 

@@ -180,11 +180,15 @@ def run_refusals():
             if me == 1 and move == "data":
                 source["w"].data = source["w"].clone()
             elif me == 1 and move == "key":
-                target["w"] = target["w"].clone()
+                target["w"] = torch.zeros_like(target["w"])
             elif me == 1:
-                source["w"].as_strided_(source["w"].shape, (1, len(source["w"])))
-            with pytest.raises(TransferError, match=r"process 1: \w+ buffer `w` has moved"):
+                source["w"].data = source["w"][1:]
+            if move == "shape":
+                with pytest.raises(TransferError, match=r"process 1: source buffer `w` of rank 1 has the shape"):
+                    transfer.run()
+            else:
                 transfer.run()
+                assert not faults()
             if me == 1:
                 with pytest.raises(TransferError, match="is missing"):
                     transfer.rebind(source={})

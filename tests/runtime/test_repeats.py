@@ -120,5 +120,4 @@ def test_a_plain_transfer_never_lists_its_members():
     program, samples = deep_program(1)
     transfer = LocalTransfer(program, {rank: samples.sources(rank) for rank in range(program.source.size)})
     for holdings in transfer._holdings.values():
-        assert holdings.source_writes is not None
         assert "members" not in vars(holdings.mine)

@@ -87,8 +87,9 @@ def test_telemetry_comes_in_windows_that_abut():
     assert [(window.index, window.runs) for window in windows] == [*((n, 32) for n in range(7)), (7, 21)]
     assert all(a.start < a.end == b.start for a, b in itertools.pairwise(windows))
     for window in windows:
+        first = set() if window.index else {"verify"}  # its first run compares the replicas
         assert window.messages == {4096: 2 * window.runs}
-        assert window.seconds.keys() == {"agree", "wait", "pack", "unpack", "local"}
+        assert window.seconds.keys() == {"agree", "wait", "pack", "unpack", "local"} | first
         assert 0 < sum(window.seconds.values()) <= window.end - window.start
 
 
@@ -109,4 +110,4 @@ def test_a_slow_or_failing_callback_costs_windows_and_never_a_run(caplog):
     telemetry = transfer.telemetry
     assert telemetry.exported == len(seen) and telemetry.exported + telemetry.dropped == 51 and telemetry.dropped > 30
     assert (seen[-1].index, seen[-1].runs, seen[-1].dropped) == (50, 1, telemetry.dropped)
-    assert seen[0].seconds.keys() == {"agree", "local"} and "the exporter is down" in caplog.text
+    assert seen[-1].seconds.keys() == {"agree", "local"} and "the exporter is down" in caplog.text

@@ -73,13 +73,12 @@ class _Library:
             addresses = ints([self._kernel(number) for number in used.tolist()])
         table[:, KERNEL] = addresses[used.searchsorted(numbers)]
 
-    def function(self, write: Callable[[Cpu], Code], holds_gil: bool) -> Callable[..., None]:
-        if (key := (write, holds_gil)) not in self._functions:
+    def function(self, write: Callable[[Cpu], Code]) -> Callable[..., None]:
+        if write not in self._functions:
             code = write(self._cpu)
-            kind = ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE
-            signature = kind(None, *[ctypes.c_int64] * len(code.arguments))
-            self._functions[key] = signature(self._compiler.compile(code))
-        return self._functions[key]
+            signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(code.arguments))
+            self._functions[write] = signature(self._compiler.compile(code))
+        return self._functions[write]
 
     def _kernel(self, number: int) -> int:
         if number not in self._kernels:
@@ -92,10 +91,10 @@ class _Library:
 _library = cache(_Library)
 
 
-def native_function(write: Callable[[Cpu], Code], holds_gil: bool = False) -> Callable[..., None]:
+def native_function(write: Callable[[Cpu], Code]) -> Callable[..., None]:
     """The function that `write` writes for this machine, compiled once."""
     with _compiling:
-        return _library(this_cpu()).function(write, holds_gil)
+        return _library(this_cpu()).function(write)
 
 
 class _BoundTable:

@@ -63,9 +63,6 @@ class _TrainerParty:
     def arrived(self, instalment: Instalment) -> None:
         """Nothing arrives."""
 
-    def disturbed(self, instalment: Instalment) -> list[str]:
-        return []
-
 
 class Formation:
     """One group, of the trainers and some servers. Every trainer makes each call. After an error it is closed."""

@@ -8,7 +8,7 @@ import json
 import select
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,8 +19,9 @@ from affinec.api.program import Program
 from affinec.cluster.agreement import all_or_none, connected
 from affinec.cluster.group import connect
 from affinec.integrations.vllm.instalments import Instalment, Update
+from affinec.layouts.dtensor.live_state import LiveState
 from affinec.runtime.stats import TransferStats
-from affinec.runtime.transfer import Transfer, prepare
+from affinec.runtime.transfer import Transfer
 
 SYNC_PROTOCOL = 2
 """Raise it with any change to what trainers and workers say to each other in this folder."""
@@ -57,9 +58,6 @@ class Party(Protocol):
     def arrived(self, instalment: Instalment) -> None:
         """Follows each instalment."""
 
-    def disturbed(self, instalment: Instalment) -> Iterable[str]:
-        """For deltas: the target buffers that no longer hold what the instalment's program last put there."""
-
 
 def pack(value: Any) -> str:
     """A JSON value as a short string. A list of a model's tensors shrinks to a tenth or less."""
@@ -90,10 +88,6 @@ def unpack_update(text: str) -> Update:
     return Update(programs[0], programs[1:] or programs, [Instalment(*each) for each in instalments])
 
 
-def _places(buffers: Buffers) -> list[tuple[Any, ...]]:
-    return [(name, each.data_ptr(), each.shape, each.stride(), each.dtype) for name, each in buffers.items()]
-
-
 class SyncGroup:
     """One process's part in the group. After any error, close it: the trainers then form another."""
 
@@ -101,8 +95,7 @@ class SyncGroup:
         self.ticket = ticket
         self._resources = contextlib.ExitStack()
         self._transfers: dict[int, Transfer] = {}
-        self._bound: dict[int, list[tuple[Any, ...]]] = {}
-        self._targets: dict[int, dict[str, torch.Tensor]] = {}  # the dicts that the transfers look at
+        self._buffers: dict[int, dict[str, torch.Tensor]] = {}  # the dicts that the transfers read
         self._instalments: list[Instalment] = []
         join_timeout = min(ticket.timeout, _JOIN_SECONDS)
         self._group: Any = connect(ticket.address, process, ticket.size, join_timeout, secret=ticket.secret)
@@ -128,12 +121,15 @@ class SyncGroup:
             if number in self._transfers:
                 continue
             with self.together():
-                buffers = party.buffers(instalment)
-            if party.side == "target":
-                buffers = self._targets[number] = dict(buffers)
-            keywords: dict[str, Any] = {party.side: buffers, **self.ticket.options, **local_options}
-            transfer = prepare(update.programs[number], group=self._group, timeout=self.ticket.timeout, **keywords)
-            self._transfers[number], self._bound[number] = self._resources.enter_context(transfer), _places(buffers)
+                self._buffers[number] = dict(party.buffers(instalment))
+                # A party says itself where its buffers are. A worker's are in the model only during a reload.
+                live = LiveState(self._buffers[number], party.side, unwrap=False, follows_owners=False)
+                live.read()
+            keywords: dict[str, Any] = {party.side: live, "timeout": self.ticket.timeout, **self.ticket.options}
+            transfer = Transfer(
+                update.programs[number], group=self._group, refuses_overflow=True, **keywords, **local_options
+            )
+            self._transfers[number] = self._resources.enter_context(transfer)
 
     def run(self, party: Party, options: Mapping[str, Any]) -> list[tuple[Instalment, TransferStats]]:
         """One update. `options` are those of `Transfer.run`."""
@@ -144,23 +140,11 @@ class SyncGroup:
                     party.arrived(results[-1][0])
                 else:
                     party.begin()
-                self._rebind(instalment.program, party.side, party.buffers(instalment))
-                self._transfers[instalment.program].mark_written(party.disturbed(instalment))
+                self._buffers[instalment.program].update(party.buffers(instalment))
             results.append((instalment, self._transfers[instalment.program].run(**options)))
         with self.together():
             party.arrived(results[-1][0])
         return results
-
-    def _rebind(self, program: int, side: str, buffers: Buffers) -> None:
-        places = _places(buffers)
-        if places == self._bound[program]:
-            return
-        if side == "target":  # given no new dict, a transfer of deltas sends only the buffers that moved in full
-            self._targets[program].update(buffers)
-            self._transfers[program].rebind()
-        else:
-            self._transfers[program].rebind(source=buffers)
-        self._bound[program] = places
 
     def is_whole(self) -> bool:
         """On process 0, whether all the others are still connected."""

@@ -15,7 +15,6 @@ from affinec.cluster.control import first_line
 from affinec.cluster.rendezvous import PROTOCOL
 from affinec.errors import AffinecError, TransferError
 from affinec.geometry.columns import ceildiv
-from affinec.integrations.vllm.fingerprints import fingerprints
 from affinec.integrations.vllm.group import SYNC_PROTOCOL, Buffers, GroupTicket, SyncGroup, pack, unpack, unpack_update
 from affinec.integrations.vllm.instalments import Instalment, Update
 from affinec.integrations.vllm.needs import ModelFacts, Needs
@@ -83,9 +82,8 @@ def _in_one_piece(
 class _WorkerParty:
     side = "target"
 
-    def __init__(self, model: Reloadable, needs: Needs, update: Update, process: int, delta: bool) -> None:
-        self._model, self._delta = model, delta
-        self._fingerprints: dict[str, int] = {}  # of the destinations, as the last update left them
+    def __init__(self, model: Reloadable, needs: Needs, update: Update, process: int) -> None:
+        self._model = model
         forms = {}
         for number, program in enumerate(update.programs):
             shapes = program.target.shapes(program.target.processes.index(process))
@@ -103,19 +101,9 @@ class _WorkerParty:
         return {**direct, **self._whole[instalment.program]}
 
     def arrived(self, instalment: Instalment) -> None:
-        if self._delta and instalment.program == 0:
-            self._fingerprints = fingerprints(self._model.destinations())
         # Copies, because a loader may keep a tensor until later ones have come, and those take its memory.
         if whole := self._whole[instalment.program]:
             self._model.load_whole((instalment.whole[name], tensor.clone()) for name, tensor in whole.items())
-
-    def disturbed(self, instalment: Instalment) -> list[str]:
-        # With several programs, whole tensors take turns in one piece of memory.
-        names = list(self._whole[instalment.program]) if len(self._whole) > 1 else []
-        if self._delta and instalment.program == 0:
-            now = fingerprints(self._model.destinations())
-            names += [name for name, fingerprint in now.items() if fingerprint != self._fingerprints.get(name)]
-        return names
 
 
 class Receiver:
@@ -151,7 +139,7 @@ class Receiver:
                 raise TransferError("the trainer has refused a server's model")
             with group.together():
                 update = unpack_update(answer["update"])
-                party = _WorkerParty(self._model, needs, update, process, bool(ticket.options.get("delta")))
+                party = _WorkerParty(self._model, needs, update, process)
             group.prepare(update, party)
             self._joined = group, party
         except Exception as error:

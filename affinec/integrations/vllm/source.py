@@ -22,7 +22,6 @@ class TrainerWeights(NamedTuple):
     layout_for: Callable[[Mapping[str, Shape]], LayoutIR]  # from the shapes in the served files, which may be none
     read: Callable[[], Buffers]  # this process's buffers as they are now. All trainers call it together
     config: Config  # empty if it is not known
-    live: LiveState | None = None  # to be told what helps it notice a stale state dict
 
 
 def describe_weights(
@@ -37,7 +36,7 @@ def describe_weights(
         live.read()
         return live.tensors()
 
-    return TrainerWeights(partial(_layout_for, state, published), read, state.config, live)
+    return TrainerWeights(partial(_layout_for, state, published), read, state.config)
 
 
 def _layout_for(state: GroupState, published: LayoutIR, files: Mapping[str, Shape]) -> LayoutIR:

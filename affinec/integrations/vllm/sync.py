@@ -170,8 +170,6 @@ class VllmSync:
             self._require_a_server()
         lost, self._lost = tuple(self._lost), {}
         stats = SyncStats(**_total(runs), lost=lost, version=str(version))
-        if self._weights.live is not None and stats.checksums:
-            self._weights.live.verified(stats.checksums)
         return replace(stats, seconds=time.perf_counter() - began)
 
     def _try_update(self, buffers: Buffers, options: dict[str, Any]) -> list[tuple[Instalment, TransferStats]] | None:
@@ -274,15 +272,12 @@ class VllmSync:
     def _in_use(self) -> Iterator[None]:
         if self._closed:
             raise TransferError("the sync is closed", help="call connect_vllm again")
-        before = self._formation
         try:
             yield
         except (KeyboardInterrupt, SystemExit):
             self.close()
             raise
         finally:
-            if self._formation is not before and self._weights.live is not None:
-                self._weights.live.watch_owners()  # the group's transfers are owners too
             self._warn()
 
     def _warn(self) -> None:

@@ -20,7 +20,7 @@ from affinec.layouts.presets.specs import Config, Preset, as_config
 class _Note(NamedTuple):
     """What several processes said alike, and the positions of each."""
 
-    sides: dict[str, tuple[list[Any], str | None, bool]]  # the packed entries, the preset and `is_plain`
+    sides: dict[str, tuple[list[Any], str | None]]  # the packed entries and the preset
     config: Config
     positions: dict[int, dict[str, Any]]
 
@@ -34,7 +34,7 @@ def gather_sides(
         for side, (live, preset) in given.items():
             live.read()
             entries, positions[side] = describe(live, live.tensors(), with_placements=preset is None)
-            sides[side] = pack_entries(entries), None if preset is None else str(Preset.parse(preset)), live.is_plain
+            sides[side] = pack_entries(entries), None if preset is None else str(Preset.parse(preset))
         own = next(filter(None, (live.config for live, _ in given.values())), {})
         text = json.dumps([sides, _completed(as_config(config), own)], default=str, skipkeys=True)
 
@@ -67,7 +67,7 @@ def _side(name: str, notes: Sequence[_Note]) -> GroupState:
     descriptions: list[Description] = []
     presets: dict[int, Preset | None] = {}
     for note in notes:
-        packed, preset, _ = note.sides[name]
+        packed, preset = note.sides[name]
         entries = unpack_entries(packed)
         if entries:
             positions = {process: MeshPosition(*by_side[name]) for process, by_side in note.positions.items()}
@@ -82,5 +82,5 @@ def _side(name: str, notes: Sequence[_Note]) -> GroupState:
             raise InvalidMapError(f"for the {name}, process {first} has {ours} and process {process} has {theirs}")
     # The config of those that named the preset comes first.
     configs = sorted((each for each in notes if each.config), key=lambda each: not each.sides[name][1])
-    config, is_plain = configs[0].config if configs else {}, all(note.sides[name][2] for note in notes)
-    return GroupState(name, descriptions, presets.get(first), config, sorted(presets), is_plain)
+    config = configs[0].config if configs else {}
+    return GroupState(name, descriptions, presets.get(first), config, sorted(presets))

@@ -80,7 +80,6 @@ class GroupState:
     preset: Preset | None
     config: Config
     named_by: list[int]  # the processes that named the preset
-    is_plain: bool = False  # whether no process gave a module or a function
 
     @property
     def processes(self) -> list[int]:

@@ -8,10 +8,19 @@ from typing import Any
 
 import torch
 
+from affinec.cluster.torch_private import all_modules, is_fsdp2
 from affinec.errors import InvalidMapError
 from affinec.layouts.dtensor import wrappers
-from affinec.layouts.transformers.installed import class_name
-from affinec.layouts.transformers.model import config_of
+from affinec.layouts.transformers.installed import class_name, config_of
+
+
+def settle(model: torch.nn.Module) -> None:
+    """Makes its registered parameters the only ones that count, and up to date."""
+    for _, part in all_modules(model):
+        if is_fsdp2(part):
+            part.reshard()  # its next forward pass would use the gathered copies that it has kept
+        elif _gathers_late(part):
+            part.start_param_sync(force_sync=True)
 
 
 class ModuleReader:
@@ -26,7 +35,6 @@ class ModuleReader:
         parts = list(self.module.modules())
         self._model: Any = next(filter(class_name, parts), None)
         self._fsdp1 = list(filter(_is_fsdp1, parts))
-        self._gathering: list[Any] = [part for part in parts if _gathers_late(part)]
         self._megatron = any(type(part).__module__.startswith("megatron.") for part in parts)
         self._adapters = {} if self._written else wrappers.adapter_layers(self.module)
         if self._fsdp1 and self._written:
@@ -46,9 +54,6 @@ class ModuleReader:
         return config_of(self._model)
 
     def read(self) -> dict[str, Any]:
-        """FSDP2 puts its shards back in place when it is asked for a state dict, so it needs nothing here."""
-        for part in self._gathering:
-            part.start_param_sync(force_sync=True)
         with self._fsdp1_shards():
             state = self.module.state_dict(keep_vars=not self._fsdp1)
         if (keys := list(state)) != self._keys:

@@ -36,6 +36,14 @@ def class_name(module: object) -> str | None:
     return next((kind.__name__ for kind in own), None)
 
 
+def config_of(module: object) -> dict[str, Any]:
+    """The config of a live model of transformers, which names the class that it really is. Empty for other modules."""
+    config = getattr(module, "config", None)
+    if config is None or not hasattr(config, "to_dict"):
+        return {}
+    return config.to_dict() | {"architectures": [class_name(module) or type(module).__name__]}
+
+
 def _transformers() -> Any:
     if importlib.util.find_spec("transformers") is None:
         raise UnknownModelError("transformers is not installed", help="pip install 'transformers>=5'")

@@ -18,19 +18,11 @@ from affinec.errors import InvalidMapError
 from affinec.ir.dtypes import FLOAT_BITS, NAMES, DType, as_dtype
 from affinec.ir.layout import Shape, Tensor
 from affinec.layouts.transformers import installed
-from affinec.layouts.transformers.installed import UnknownModelError
+from affinec.layouts.transformers.installed import UnknownModelError, config_of
 from affinec.layouts.transformers.tensor_map import MapBuilder, TensorMap, flipped
 from affinec.layouts.transformers.trace import Traced, trace
 
 __all__ = ["KnownModel", "UnknownModelError", "config_of", "known_model"]
-
-
-def config_of(module: object) -> dict[str, Any]:
-    """The config of a live model of transformers, which names the class that it really is. Empty for other modules."""
-    config = getattr(module, "config", None)
-    if config is None or not hasattr(config, "to_dict"):
-        return {}
-    return config.to_dict() | {"architectures": [installed.class_name(module) or type(module).__name__]}
 
 
 def known_model(config: Mapping[str, Any] | torch.nn.Module) -> KnownModel:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -17,7 +17,6 @@ from affinec.runtime.bind.aliasing import find_aliases
 from affinec.runtime.bind.buffers import Memory, Side
 from affinec.runtime.bind.tables import CopyTable, TableBuilder, in_steps, through_staging
 from affinec.runtime.devices import HOST, Device
-from affinec.runtime.writes import WriteCounts
 from affinec.schedule.expand.process import RECEIVE, SEND, ProcessSchedule
 from affinec.schedule.expand.steps import Steps
 from affinec.schedule.program import ProgramIR
@@ -70,39 +69,13 @@ class Holdings:
         self.device_names = (source.device or target.device or HOST, target.device or source.device or HOST)
         self.two_devices = len(set(self.device_names)) > 1
         routes = mine.routes(RECEIVE)
+        self.makes_sums = bool(routes.is_addend.any())
+        self.has_addends = bool(mine.routes(SEND).is_addend.any())
         if self.two_devices and (routes.is_local & routes.is_addend).any():
             raise TransferError(
                 f"a process that sums its own addend needs source and target on one device, "
                 f"not on {source.device} and {target.device}"
             )
-
-    @cached_property
-    def source_writes(self) -> WriteCounts:
-        """Of the source buffers that a run reads. A replica that another process sends may be written freely."""
-        mine, series, routes = self.mine, self.mine.series, self.mine.routes(SEND)
-        # Every replica of what is computed is read for the maxima of its blocks.
-        whole = np.flatnonzero(np.isin(series.flow, routes.flow[routes.is_local]) & series.leads | mine.is_computed)
-        segments = mine.payloads[SEND].segments
-        sent = mine.line.repeating_chunks(segments.start, segments.stop)
-        read = series.buffers_of(
-            np.append(series.bounds[whole], sent.member), np.append(series.count[whole], sent.count)
-        )
-        return WriteCounts(self.memory.source, read)
-
-    @cached_property
-    def target_writes(self) -> WriteCounts:
-        return WriteCounts(self.memory.target)
-
-    def sole_targets(self, buffers: list[int]) -> list[int]:
-        """Those of these whose storage holds only targets. A write counted for another may have gone beside it."""
-        if not buffers:
-            return []
-        filled: dict[int, dict[int, int]] = {}  # by storage and by address, the bytes of a target
-        for view in self.memory.target.views:
-            filled.setdefault(view.untyped_storage().data_ptr(), {})[view.data_ptr()] = view.nbytes
-        storages = {number: self.memory.tensors[number].untyped_storage() for number in buffers}
-        whole = {address: sum(sizes.values()) for address, sizes in filled.items()}
-        return [number for number, storage in storages.items() if whole[storage.data_ptr()] >= storage.nbytes()]
 
     @property
     def bounce_bytes(self) -> int:
@@ -147,6 +120,8 @@ class Binding:
         padding = clear_padding(holdings.memory.target.held, holdings.memory)
         early = Copies.concatenate([self._bind_own_reads(builder, early, arena), padding])
         self._bind_messages(builder, staged, address)
+        self.sums = partial(builder.sums, staged, address)
+        """Builds the table of the sums among the unpacks."""
 
         # The CPU spreads its local copies over the steps of the messages, so that they fill the time it waits.
         share = ceildiv(int((early.blocks.sizes * SIZES[early.dtypes[:, WRITE]]).sum()), max(len(steps), 1))

@@ -1,15 +1,15 @@
 """Checks the tensors that a process brings, and makes an address space of them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Mapping
 from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
-from affinec.cluster.torch_private import local_tensors_of
+from affinec.cluster.torch_private import count_write, local_tensor, local_tensors_of
 from affinec.errors import TransferError, suggest
 from affinec.geometry.blocks import Blocks, dense_strides, merge_axes
 from affinec.geometry.columns import Ints, ints
@@ -17,11 +17,11 @@ from affinec.geometry.meter import Meter
 from affinec.geometry.radix import digits_of, to_boxes
 from affinec.ir.budget import rank_at
 from affinec.ir.dtypes import DType
-from affinec.ir.layout import Buffer, Shape
+from affinec.ir.layout import Buffer, LayoutIR, Shape
+from affinec.layouts.dtensor.live_state import same_objects
 from affinec.lower.spaces import AddressSpace
 from affinec.runtime import devices
-from affinec.runtime.moves import MoveWatch
-from affinec.runtime.tensor_structs import has_counter, is_tensor
+from affinec.runtime.bind.placements import PlacementCheck
 from affinec.schedule.program import ProgramIR
 
 _SHOWN = 5
@@ -52,7 +52,7 @@ def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def buffer_fault(tensor: Any, buffer: Buffer, variant: int, written: bool) -> str | None:
-    if not is_tensor(tensor):
+    if not isinstance(tensor, torch.Tensor):
         return f"is a {type(tensor).__name__}, not a tensor"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
         return "is not a plain strided tensor"
@@ -92,23 +92,27 @@ class Side:
 
         values = [self.given.get(buffer.name) for _, buffer, _ in held]
         tensors = local_tensors_of(values)
-        self._check(rank, held, tensors)
+        self._check(getattr(program, name), rank, held, values)
 
         first = len(program.source.buffers) if name == "target" else 0
         has_elements = [0 not in buffer.shapes[variant] for _, buffer, variant in held]
         self.held = [(first + number, buffer, variant) for number, buffer, variant in compress(held, has_elements)]
         self._names = [buffer.name for _, buffer, _ in self.held]
-        self.values: list[Any] = list(compress(values, has_elements))
-        self.tensors: list[torch.Tensor] = list(compress(tensors, has_elements))
-        self._watch = MoveWatch(self._names, self.values, self.tensors)
-        self.views = self._watch.views
+        self._values: list[Any] = list(compress(values, has_elements))
+        self._tensors: list[torch.Tensor] = list(compress(tensors, has_elements))
+        self._has_wrappers = not same_objects(self._values, self._tensors)
+        self.views = [tensor.detach() for tensor in self._tensors]
+        """These keep the memory alive, and remember where each buffer was."""
+        self._addresses, self._dtypes = _addresses(self.views), [view.dtype for view in self.views]
         self.device = self._one_device()
 
-    def _check(self, rank: int | None, held: list[tuple[int, Buffer, int]], tensors: list[Any]) -> None:
+    def _check(self, layout: LayoutIR, rank: Any, held: list[tuple[int, Buffer, int]], values: list[Any]) -> None:
+        placements = PlacementCheck(layout, rank)
         faults: list[str] = []
-        for (_, buffer, variant), tensor in zip(held, tensors, strict=True):
-            if tensor is not None or buffer.name in self.given:
-                fault = buffer_fault(tensor, buffer, variant, self.name == "target")
+        for (_, buffer, variant), value in zip(held, values, strict=True):
+            if value is not None or buffer.name in self.given:
+                fault = buffer_fault(local_tensor(value), buffer, variant, self.name == "target")
+                fault = fault or placements.fault(value, buffer, variant)
             else:
                 near = suggest(buffer.name, map(str, self.ignored)) if len(faults) < _SHOWN else ""
                 fault = "is missing" + (f" ({near})" if near else "")
@@ -120,7 +124,7 @@ class Side:
             raise TransferError("; ".join(faults))
 
     def _one_device(self) -> str | None:
-        places = list(map(devices.device_name, self.tensors))
+        places = list(map(devices.device_name, self._tensors))
         if not places:
             return None
         usual = Counter(places).most_common(1)[0][0]
@@ -129,26 +133,38 @@ class Side:
                 raise TransferError(f"{self.name} buffer `{key}` is on {place}, but the others are on {usual}")
         return usual
 
-    @property
-    def stand_ins(self) -> list[Any]:
-        return self._watch.stand_ins
+    def has_moved(self) -> bool:
+        """Whether a buffer is no longer where, or what, it was. Each run asks, so all loops are built-in ones."""
+        values: list[Any] = list(map(self.given.get, self._names))
+        same = same_objects(values, self._values)
+        tensors = values if same and not self._has_wrappers else local_tensors_of(values)
+        try:
+            # The address counts beside the view, as their storage can get new memory.
+            if _addresses(tensors) != self._addresses or list(map(attrgetter("dtype"), tensors)) != self._dtypes:
+                return True
+            if not all(map(torch.Tensor.is_set_to, tensors, self.views)):
+                return True
+        except (RuntimeError, TypeError):  # it has no storage, or is no tensor
+            return True
+        self._values, self._has_wrappers = values, not same_objects(values, tensors)
+        return False
+
+    def is_at(self, other: "Side") -> bool:
+        return self._addresses == other._addresses
+
+    def freed(self) -> str | None:
+        """The name of a buffer whose bound memory is gone, as its storage was resized."""
+        return next(compress(self._names, map(int.__ne__, _addresses(self.views), self._addresses)), None)
 
     def raise_versions(self) -> None:
-        """Tells autograd that the buffers are written. Each wrapper and each stand-in may have a counter of its own."""
-        for tensors in (self.views, self._tensor_wrappers, list(filter(has_counter, self.stand_ins))):
-            torch.autograd.graph.increment_version(tensors)
+        """A tensor that has taken the place of a bound one, with the same memory, may have a counter of its own."""
+        torch.autograd.graph.increment_version(self.views)
+        if self._has_wrappers or not same_objects(self._values, self._tensors):
+            count_write(self._values)
 
-    @cached_property
-    def _tensor_wrappers(self) -> list[torch.Tensor]:
-        return list(filter(has_counter, self._watch.wrappers))
 
-    def moved(self) -> str | None:
-        """The name of a buffer that is no longer where, or what, it was."""
-        return next((buffer.name for _, buffer in self.moved_buffers()), None)
-
-    def moved_buffers(self) -> Iterator[tuple[int, Buffer]]:
-        """All such buffers, with their numbers."""
-        return (self.held[at][:2] for at in self._watch.moved(self.given))
+def _addresses(tensors: list[torch.Tensor]) -> list[int]:
+    return list(map(torch.Tensor.data_ptr, tensors))
 
 
 def _restride(blocks: Blocks, space: int, shape: Shape, strides: Shape) -> tuple[Ints, Blocks]:
@@ -215,6 +231,8 @@ class Memory(TensorSpace):
         self.source, self.target, self.first_target = source, target, len(program.source.buffers)
         numbers = [number for number, _, _ in source.held + target.held]
         super().__init__(dict(zip(numbers, source.views + target.views, strict=True)), len(program.plan.buffers))
+        self.dtypes = np.zeros(len(program.plan.buffers), np.int64)
+        self.dtypes[numbers] = [buffer.dtype for _, buffer, _ in source.held + target.held]
 
     def bytes_of(self, buffer: int, element: int, nbytes: int) -> torch.Tensor:
         """A run of a contiguous buffer, as uint8."""

@@ -161,6 +161,12 @@ class TableBuilder:
         received = _AddendParts(staging, member, parts.first[added], number[added], parts.step[added])
         return CopyTable.concatenate([table, self._sums(parts.blocks[added].only(1, 0), received)])
 
+    def sums(self, staged: Bools, address: Ints) -> CopyTable:
+        """The rows of `unpacks` that are sums."""
+        copies, step, on_target = self.unpacks(staged, address)
+        rows = copies.addend | np.roll(copies.addend, -1)
+        return CopyTable(replace(copies[rows], repeats=None), step[rows], on_target[rows])
+
     @cached_property
     def _own_addends(self) -> tuple[Blocks, _AddendParts]:
         """The addends that this process reads from its own source, which it can at any step."""

@@ -11,7 +11,8 @@
 | `sender.py`   | fills slots with deltas, or with plain messages from the snapshot     |
 | `receiver.py` | applies what arrives                                                  |
 | `versions.py` | which run both ends hold, and which tensors must go in full           |
-| `binding.py`  | puts these in the place of pack and unpack                            |
+| `binding.py`  | steps whose messages pass through the snapshot                        |
+| `codec.py`    | puts these together, for a run                                        |
 
 A relay is a receiver and a sender like any other, so each link stands alone. `start(snapshot=True)` uses the sender's
 half, with or without deltas.

@@ -1,7 +1,8 @@
 """Runs the stage of `scales.py` among real processes. Its small transfers share the control of the main one."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -11,7 +12,7 @@ from affinec.cluster.control import Control
 from affinec.cluster.rendezvous import Meeting
 from affinec.runtime.bind.binding import Binding, Holdings
 from affinec.runtime.bind.buffers import Side
-from affinec.runtime.devices import HOST, Device
+from affinec.runtime.devices import HOST, wait_for_gpus
 from affinec.runtime.pipeline import Pipeline
 from affinec.runtime.stages.scales import ScaleStage
 from affinec.runtime.wiring import Wiring, describe, summarize
@@ -58,13 +59,14 @@ class _SmallTransfer:
 
     def run(self) -> int:
         """Returns the bytes sent."""
-        return self._pipeline.run([], lambda: None)[0]
+        return self._pipeline.run([], lambda: None, None)[0]
 
 
 class ScaleExchanges:
-    """Every process of the group makes one, and runs it at the start of each run."""
+    """The `Stage` of a transfer that quantizes or dequantizes."""
 
-    def __init__(self, stage: ScaleStage, holdings: Holdings, device: Device, main: Connection) -> None:
+    def __init__(self, stage: ScaleStage, holdings: Holdings, wiring: Wiring, main: Connection) -> None:
+        device, self._wait_for_gpus = wiring.devices[0], partial(wait_for_gpus, main.control, wiring.gpus)
         self._stage, self._control, (_, fetch, share, _) = stage, main.control, stage.programs
         with all_or_none(main.control):
             device.engine = stage.open(device)
@@ -73,15 +75,13 @@ class ScaleExchanges:
         if self._share:
             self._share.bind(stage.maxima())
         self.sent_bytes = 0
-        """By the last run."""
 
     def bind(self, holdings: Holdings) -> None:
-        with self._control.busy():
-            self._stage.bind(holdings.memory)
+        self._stage.bind(holdings.memory)
         if self._fetch:
             self._fetch.bind(holdings.memory.source.given)
 
-    def run(self, ready: bool, wait_for_gpus: Callable[[], None]) -> None:
+    def run(self, ready: bool) -> None:
         """If any process is not `ready`, nothing is read. The vote that follows then refuses the run."""
         self.sent_bytes = 0
         if (self._fetch or self._share) and self._control.agree(None if ready else True):
@@ -92,8 +92,9 @@ class ScaleExchanges:
             self.sent_bytes += self._fetch.run()
         with self._control.busy():
             self._stage.find_maxima()
-        wait_for_gpus()
+        self._wait_for_gpus()
         if self._share:
             self.sent_bytes += self._share.run()
         self._stage.make_scales()
-        wait_for_gpus()  # a run may still be refused, and the next one writes the host memory that is being uploaded
+        # A run may still be refused, and the next one writes the host memory that is being uploaded.
+        self._wait_for_gpus()

@@ -19,7 +19,7 @@ from functools import cached_property
 import numpy as np
 
 from affinec.geometry.blocks import Blocks
-from affinec.geometry.columns import Bools, Ints, bounds_of, changes, expand, ints, order_by, sum_by
+from affinec.geometry.columns import Bools, Ints, bounds_of, changes, expand, ints, order_by
 from affinec.ir.layout import LOCAL
 from affinec.ir.schedule import Columns, Schedule
 
@@ -127,13 +127,6 @@ class Series(_SeriesColumns):
         first, end = np.searchsorted(found, [self.first_instance, self.first_instance + self.count])
         series, nth = expand(end - first)
         return self.bounds[series] + found[first[series] + nth] - self.first_instance[series]
-
-    def buffers_of(self, first: Ints, count: Ints) -> Ints:
-        """The buffers of runs of members. Each run lies in one series."""
-        series, index = self.split(first)
-        start, size = self.first_instance[series] + index, len(self.instances) + 1
-        runs = np.cumsum(sum_by(start, np.ones_like(start), size) - sum_by(start + count, np.ones_like(start), size))
-        return np.unique(self.instances.buffer[runs[:-1] > 0])
 
     def for_all(self, by_instance: Bools) -> Bools:
         """By series: whether something holds for all its instances."""

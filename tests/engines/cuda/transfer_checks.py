@@ -13,6 +13,7 @@ import affinec
 from affinec.ir.topology import Link
 from affinec.layouts.dsl.reference import Reference
 from affinec.runtime.local import LocalTransfer
+from affinec.runtime.transfer import Transfer
 from affinec.trial.samples import Samples
 from tests.launch import launch
 from tests.random_specs import random_spec
@@ -191,12 +192,12 @@ def rebinding(kit, transport):
             transfer.rebind(source=job.source)
 
 
-def replicas_that_differ_fail_verification(kit, transport):
+def replicas_that_differ_fail_the_first_run(kit, transport):
     job = Job(kit, BROADCAST.replace("one -> all", "all -> one"))
     job.data["w"].view(torch.int16)[3, 5] ^= dist.get_rank() == 1
     with job.prepare(transport) as transfer, pytest.raises(affinec.TransferError, match="differ in `w`"):
         job.train()
-        transfer.run(verify=True)
+        transfer.run()
     kit.cuda.current_stream(torch.device(kit.gpu()).index).synchronize()
 
 
@@ -225,6 +226,36 @@ def deltas_and_snapshots(kit, transport):
                 job.check(stats := handle.wait())
                 assert stats.wire_bytes <= stats.sent_bytes / (4 if delta and job is not jobs[2] else 1)
         kit.cuda.current_stream(torch.device(kit.gpu()).index).synchronize()
+
+
+def writes_are_judged_by_content(kit, transport):
+    for text in (RESHARD, ALL_REDUCE):
+        job = Job(kit, text, 4096)
+        with job.prepare(transport, delta=True) as transfer:
+            job.train()
+            transfer.run()
+            kit.fill(job.target, _nearly(kit.fetch(job.target)))
+            job.check(transfer.run())
+            handle = transfer.start() if dist.get_rank() else None
+            kit.fill(job.source, _nearly(job.data))
+            kit.cuda.current_stream(torch.device(kit.gpu()).index).synchronize()
+            dist.barrier()
+            with pytest.raises(affinec.TransferError, match="was written after `start`"):
+                handle.wait() if handle else transfer.run()
+
+
+def a_cast_stops_at_a_value_that_overflows(kit, transport):
+    job = Job(kit, BROADCAST.replace("w = w }}", "w = cast(w, f16) }}"))
+    with Transfer(job.program, job.source, job.target, transport=transport, refuses_overflow=True) as transfer:
+        data = {name: torch.ones_like(tensor) for name, tensor in job.data.items()}
+        for value in (1.0, -torch.inf, 1e5):
+            kit.fill(job.source, {name: t.index_fill(0, torch.tensor([7]), value) for name, t in data.items()})
+            if value == 1e5:
+                with pytest.raises(affinec.TransferError, match="`w` has the value 99840"):
+                    transfer.run()
+            else:
+                transfer.run()
+                assert kit.fetch(job.target)["w"][:, 7].eq(value).all()
 
 
 def telemetry_and_timeline(kit, transport):
@@ -287,7 +318,9 @@ _ON_ALL = [
     two_transfers_started_in_different_orders,
     rebinding,
     deltas_and_snapshots,
-    replicas_that_differ_fail_verification,
+    replicas_that_differ_fail_the_first_run,
+    writes_are_judged_by_content,
+    a_cast_stops_at_a_value_that_overflows,
     telemetry_and_timeline,
 ]
 ON_NCCL = [(check, "nccl") for check in _ON_ALL]

@@ -122,7 +122,7 @@ reshard l -> l
 """
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_spec_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     path = tmp_path / "a.shard"

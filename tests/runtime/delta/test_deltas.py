@@ -139,7 +139,8 @@ def upset(job, rng):
     kind, mine = rng.randrange(9), rng.randrange(SIZE) == dist.get_rank()
     name = sorted(job.target)[job.steps % len(job.target)] if job.target and mine else None
     if kind == 0 and name:
-        bits(job.target[name]).add_(1)
+        if job.target[name].numel():
+            bits(job.target[name]).numpy()[tuple(np.array(job.target[name].shape) // 2)] ^= 1
     elif kind == 1 and mine:
         job.target = job.blank()
         job.transfer.rebind(target=job.target)
@@ -147,11 +148,11 @@ def upset(job, rng):
         job.source.update({name: bits(tensor).clone().view(tensor.dtype) for name, tensor in job.source.items()})
         job.transfer.rebind(), job.plain.rebind()
     elif kind == 3:  # a run that fails when the targets are written
-        with mock.patch.object(job.transfer._runner, "_written_source", return_value="injected" if mine else None):
+        with mock.patch.object(job.transfer._runner.codec, "end", return_value="injected" if mine else None):
             job.fails("injected")
         job.train(0.02)
     elif kind == 4:  # one that is refused when the snapshot has moved on
-        with mock.patch.object(job.transfer._runner, "_moved_buffer", return_value="injected" if mine else None):
+        with mock.patch.object(job.transfer, "_read_sides", return_value="injected" if mine else None):
             handle = job.transfer.start(snapshot=True)
             with pytest.raises(TransferError, match="injected"):
                 handle.wait()
@@ -184,7 +185,7 @@ def random_runs_equal_full_runs(seeds=range(20), transports=("gloo", "shm")):
             job.run()
             schedule = job.program.transfer_schedule
             priced = snapshot_bytes(schedule, schedule.routes[~schedule.routes.is_local], SIZE)[dist.get_rank()]
-            assert job.transfer._runner.snapshot.nbytes == priced
+            assert job.transfer._runner.codec.snapshot.nbytes == priced
             for share in rng.sample([0, 0.005, 0.005, 0.02, 0.02, 0.02, 0.1, 0.3, 0.6, 1], 10):
                 job.train(share)
                 upset(job, rng)
@@ -240,7 +241,7 @@ def replicas_share_one_snapshot_and_relays_pass_deltas_on():
             first, before = job.run(), {name: bits(tensor).clone() for name, tensor in job.source.items()}
             job.train(0.01, gently=True)
             stats, once = job.run(), 2 * (256 * 192 + 64 * 128)
-            assert job.transfer._runner.snapshot.nbytes == min(once, stats.sent_bytes)
+            assert job.transfer._runner.codec.snapshot.nbytes == min(once, stats.sent_bytes)
             assert (total(min(stats.sent_bytes, 1))[0] > 1) == (topology is not None)
             assert stats.wire_bytes <= stats.sent_bytes / 30
             priced = affinec.inspect(job.program, changed=0.01).delta
@@ -262,7 +263,6 @@ def only_the_affected_part_goes_in_full():
             job.target["b"][3].zero_()
         assert job.share_sent() == pytest.approx(b_once, abs=0.001) and job.share_sent() == 0
         if me == 2:
-            bits(job.target["b"]).numpy()[5, 5] ^= 1
             job.transfer.mark_written(["b"])
             with pytest.raises(TransferError, match="did you mean `b`"):
                 job.transfer.mark_written(["bb"])
@@ -276,14 +276,15 @@ def only_the_affected_part_goes_in_full():
         assert job.share_sent() == pytest.approx(b_once, abs=0.001)
         if me == 1:
             job.target["a"].data.zero_()
+            job.target["b"].data.zero_()
             job.transfer.rebind(target=job.target)
         assert job.share_sent() == 0.5
+        job.target.update({name: tensor.clone() for name, tensor in job.target.items()})
         job.source.update({name: tensor.clone() for name, tensor in job.source.items()})
-        job.transfer.rebind(source=job.source), job.plain.rebind()
         assert job.share_sent() == 0
 
 
-def a_spot_check_sees_a_target_that_was_overwritten_uncounted():
+def a_collective_into_a_target_is_seen():
     pair, me = dist.new_group([1, 2]), dist.get_rank()
     with torch.inference_mode():
         job = Job(model(replicas=2))
@@ -297,7 +298,7 @@ def a_spot_check_sees_a_target_that_was_overwritten_uncounted():
 
 
 def load_into_counts_as_a_write():
-    """The file differs from the target in one element, which is not among those of a spot check."""
+    """The file differs from the target in one element."""
     with Job(model()) as job, tempfile.TemporaryDirectory() as folder:
         job.run()
         for other_name in (torch.Tensor.detach, lambda tensor: tensor.data):
@@ -319,14 +320,15 @@ def tied_targets_take_each_change_once():
         assert 0 < job.share_sent() < 0.05
 
 
-def verify_catches_an_unseen_write_and_the_next_run_repairs_it():
+def a_write_to_a_neighbour_in_one_flat_buffer_costs_nothing():
     with Job(model()) as job:
+        flat = torch.zeros(3, 256 * 192, dtype=torch.bfloat16)
+        if job.target:
+            job.target.update(a=flat[0].view(256, 192), b=flat[1].view(256, 192)[:64, :128])
         job.run()
-        if dist.get_rank() == 1:
-            bits(job.target["b"]).numpy()[5, 5] ^= 1
-        error = job.fails("process 1: the targets do not hold the source's values of `b`", verify=True)
-        assert error.processes == (1,) and "mark_written" in error.help
-        assert job.share_sent(verify=True) == 1
+        flat[2].add_(1)
+        flat[1].view(256, 192)[:, 128:].add_(1)  # between the rows of `b`
+        assert job.share_sent() == 0
 
 
 def a_damaged_delta_is_an_error_and_the_next_run_repairs_it():
@@ -338,7 +340,7 @@ def a_damaged_delta_is_an_error_and_the_next_run_repairs_it():
         assert error.processes == (1,) and not job.wrong(), "the targets are those of the run before"
         assert job.share_sent() == 1
         job.train(0.01)
-        job.transfer._runner.versions._held -= dist.get_rank() == 1
+        job.transfer._runner.codec.versions._held -= dist.get_rank() == 1
         job.fails("applies to version 3, and the target holds version 2")
 
 
@@ -392,10 +394,7 @@ def a_snapshot_frees_the_source_before_any_peer_has_started():
 
 def what_a_snapshot_cannot_do_is_refused():
     with Job(SUMS_AND_COPIES, delta=False) as job:
-        handle = job.transfer.start(verify=dist.get_rank() == 1, snapshot=dist.get_rank() == 0)
-        with pytest.raises(TransferError, match=r"process 0: .* pass both; no target was touched"):
-            handle.wait()
-        job.run(snapshot=True, verify=True)
+        job.run(snapshot=True, verify=dist.get_rank() == 1)
         job.transfer.rebind(target=job.target | {"y": job.source["y"]})
         with pytest.raises(TransferError, match="leave out `snapshot=True`"):
             job.transfer.start(snapshot=True).wait()
@@ -411,11 +410,9 @@ def a_source_that_is_written_during_a_run_is_an_error():
             handle = job.transfer.start() if dist.get_rank() == 0 else None
             job.train(0.01)
             dist.barrier()
-            with pytest.raises(
-                TransferError, match="process 0: source buffer `a` was written during the run"
-            ) as caught:
+            with pytest.raises(TransferError, match="process 0: source buffer `a` was written after `start`") as caught:
                 handle.wait() if handle else job.transfer.run()
-            assert caught.value.targets_touched
+            assert not caught.value.targets_touched
             job.run()
 
 
@@ -429,28 +426,15 @@ def a_target_that_is_written_during_a_run_is_an_error():
     for delta in (False, True):
         with Job(model(), delta=delta) as job:
             job.run()
-            with pytest.raises(TransferError, match="process 1: target buffer `b` was written during the run"):
+            with pytest.raises(TransferError, match="process 1: the targets do not hold the source's values of `b`"):
                 write_during_run(job, job.target.get("b"))
             job.run()
-            # A neighbour in one storage shares the counter, and may be written.
             neighbour, place = torch.zeros(2, 64, 128, dtype=torch.bfloat16)
             if job.target:
                 job.target["b"] = place
             job.transfer.rebind()
             write_during_run(job, neighbour)
             assert not job.wrong()
-
-
-def a_replica_that_is_not_read_may_be_written():
-    text = "tensor w : f32[8]\nlayout a on mesh(r = 2) { w = w }\nlayout b on mesh(r = 1) { w = w }\nreshard a -> b"
-    with Job(text, delta=False) as job:
-        handle = job.transfer.start() if dist.get_rank() == 1 else None
-        if handle:
-            job.source["w"].add_(1)
-        dist.barrier()
-        handle.wait() if handle else job.transfer.run()
-        job.plain.run()
-        assert not job.wrong()
 
 
 def modules_of_dtensors_and_fused_optimizers_are_watched_too():
@@ -483,17 +467,16 @@ CHECKS = [
     masters_that_round_alike_cost_nothing,
     replicas_share_one_snapshot_and_relays_pass_deltas_on,
     only_the_affected_part_goes_in_full,
-    a_spot_check_sees_a_target_that_was_overwritten_uncounted,
+    a_collective_into_a_target_is_seen,
     load_into_counts_as_a_write,
     tied_targets_take_each_change_once,
-    verify_catches_an_unseen_write_and_the_next_run_repairs_it,
+    a_write_to_a_neighbour_in_one_flat_buffer_costs_nothing,
     a_damaged_delta_is_an_error_and_the_next_run_repairs_it,
     all_must_agree_on_delta,
     a_snapshot_frees_the_source_before_any_peer_has_started,
     what_a_snapshot_cannot_do_is_refused,
     a_source_that_is_written_during_a_run_is_an_error,
     a_target_that_is_written_during_a_run_is_an_error,
-    a_replica_that_is_not_read_may_be_written,
 ]
 
 

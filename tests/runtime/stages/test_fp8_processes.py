@@ -58,9 +58,6 @@ def scales_follow_the_source_from_run_to_run():
         transfer.run()
         assert _is_right(target, x / 7)
         source["w"] = _job(x * 3)[1]["w"] if dist.get_rank() == 1 else source["w"].copy_(_job(x * 3)[1]["w"])
-        with pytest.raises(affinec.TransferError, match="call `rebind`"):
-            transfer.run()
-        transfer.rebind()
         handle = transfer.start(snapshot=True)
         source["w"].zero_()
         handle.wait()

@@ -1,0 +1,110 @@
+"""The stage that refuses a finite value which the target's dtype cannot hold. It is for casts that affinec chose."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from affinec.cluster.control import Control
+from affinec.engines.table import READ, BlockCopies, BlockWork, Copies
+from affinec.geometry.blocks import Blocks
+from affinec.geometry.columns import expand, ints
+from affinec.ir.dtypes import FLOAT_BITS, LARGEST, OVERFLOWS_FROM, SIZES, DType
+from affinec.ir.layout import LOCAL, LayoutIR
+from affinec.runtime.bind.binding import Holdings
+from affinec.runtime.bind.tables import slices, with_staging
+from affinec.runtime.devices import Device, wait_for_gpus
+from affinec.schedule.program import ProgramIR
+
+_DECODED_AT_ONCE = 8 << 20  # bytes of f64
+
+
+def _narrowest(target: LayoutIR) -> dict[str, DType]:
+    """By tensor, the floating dtype with the least range that its values pass through."""
+    found: dict[str, DType] = {}
+    for buffer in target.buffers:
+        for part in buffer.parts:
+            tensor = target.tensors[part.tensor]
+            dtype = tensor.derived.quantization.dtype if tensor.derived else buffer.dtype
+            if dtype in FLOAT_BITS and LARGEST[dtype] <= LARGEST[found.get(tensor.base, dtype)]:
+                found[tensor.base] = dtype
+    return found
+
+
+class OverflowCheck:
+    """One pass finds the largest magnitude of each tensor that is narrowed. Only where that is too large, or is not
+    finite, are the values decoded."""
+
+    sent_bytes = 0
+
+    def __init__(self, program: ProgramIR, control: Control, device: Device) -> None:
+        """`device` is the source's."""
+        self._source, self._narrowest = program.source, _narrowest(program.target)
+        self._control, self._device = control, device
+
+    def _narrowed(self, holdings: Holdings) -> Iterator[tuple[str, int, float, Blocks]]:
+        """Each part that may overflow: its tensor, its buffer, the most that it is multiplied by, and its blocks."""
+        for number, buffer, variant in holdings.memory.source.held:
+            for part in buffer.parts if buffer.dtype in FLOAT_BITS else ():
+                tensor = self._source.tensors[part.tensor]
+                if tensor.base not in self._narrowest or (tensor.derived and not tensor.derived.is_scales):
+                    continue
+                # A scale stands for the largest value of its block, and an addend for a sum of its like.
+                factor = LARGEST[DType.f8e4m3] if tensor.derived else 1.0
+                factor *= np.prod([self._source.mesh[axis][1] for axis in part.partial]) / abs(part.scale)
+                written = self._narrowest[tensor.base]
+                if written != buffer.dtype and LARGEST[buffer.dtype] * float(factor) > LARGEST[written]:
+                    blocks = part.pieces.of(variant).only(LOCAL)
+                    yield tensor.base, number, factor, Blocks(blocks.shape, blocks.offset + part.base, blocks.strides)
+
+    def bind(self, holdings: Holdings) -> None:
+        parts = list(self._narrowed(holdings))
+        self._names = [name for name, *_ in parts]
+        if not parts:
+            return
+        _, numbers, factors, blocks = zip(*parts, strict=True)
+        part, memory = expand(ints(list(map(len, blocks))))[0], holdings.memory
+        buffer = ints(numbers)[part]
+        rows, reads = memory.resolve(Blocks.concatenate(blocks), 0, buffer, SIZES[memory.dtypes[buffer]])
+        self._part, dtypes = part[rows], memory.dtypes[buffer[rows]]
+        self._reads = Copies.of(reads.only(0, 0), dtypes, DType.f64, np.array(factors, np.float64)[self._part])
+        self._limits = np.array([OVERFLOWS_FROM[self._narrowest[name]] for name in self._names])
+
+        self._peaks = self._device.allocate(len(parts) * DType.f32.size, on_host=False)
+        no, peak = np.zeros(len(rows), dtype=bool), self._peaks.data_ptr() + self._part * DType.f32.size
+        spaces = reads.with_space(peak, np.zeros_like(reads.shape)).only(0, 0, 1, 1)
+        as_f32 = np.column_stack([dtypes, np.full_like(dtypes, DType.f32)])
+        maxima = BlockCopies(spaces, as_f32, self._reads.factor, no, as_f32[:, 1], no, np.ones(len(rows)))
+        self._maxima = self._device.engine.bind_blocks(maxima, ints([0, len(rows)]), BlockWork.MAXIMA)
+
+    def run(self, ready: bool) -> str | None:
+        if not ready or not self._names:
+            return None
+        device, peaks = self._device, np.zeros(len(self._names), np.float32)
+        wait_for_gpus(self._control, [device])
+        with self._control.busy():
+            device.copy_bytes(self._peaks.data_ptr(), peaks.ctypes.data, peaks.nbytes)
+            self._maxima.run(0)
+            device.copy_bytes(peaks.ctypes.data, self._peaks.data_ptr(), peaks.nbytes)
+            return next(filter(None, map(self._fault, np.flatnonzero(~(peaks < self._limits)).tolist())), None)
+
+    def _fault(self, part: int) -> str | None:
+        name, reads = self._names[part], self._reads[self._part == part]
+        written, room = self._narrowest[name], self._device.allocate(_DECODED_AT_ONCE, on_host=True)
+        width = np.full(len(reads), DType.f64.size)
+        rows, step, position, blocks = slices(reads.blocks.only(READ), width, _DECODED_AT_ONCE)
+        blocks = with_staging(blocks, room.data_ptr() + position, width[rows])
+        copies = Copies.of(blocks, reads.dtypes[rows, READ], DType.f64, reads.factor[rows])
+        for number in np.unique(step):
+            chosen = copies[step == number]
+            self._device.engine.bind(chosen, ints([0, len(chosen)])).run(0)
+            self._device.synchronize()
+            values = room.numpy().view(np.float64)[: chosen.blocks.sizes.sum()]
+            # f8e4m3 has no infinity.
+            lost = values[(abs(values) >= self._limits[part]) & (np.isfinite(values) | (written == DType.f8e4m3))]
+            if len(lost):
+                has = "has" if reads.factor[0] == 1 else "may reach"
+                return (
+                    f"`{name}` {has} the value {lost[0]:g}, and the target's {written} ends at {LARGEST[written]:g}: "
+                    "give the target a wider dtype"
+                )
+        return None
