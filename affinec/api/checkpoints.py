@@ -62,7 +62,7 @@ def convert(
         preset = _quantizing(preset, quantize, to)
     if names not in outputs():
         raise OptionError(f"--file-names {names!r} is not one of {', '.join(outputs())}")
-    if names == "vllm" and to and (preset.name != "vllm" or preset.options.get("pp", 1) != 1):
+    if names == "vllm" and to and not preset.fits_vllm_files:
         raise OptionError("vLLM reads its own files only as the vllm preset with no pp")
 
     layout, cast = without_dtype(preset)

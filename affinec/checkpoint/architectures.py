@@ -5,18 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from affinec.checkpoint.ask_transformers import from_transformers
-from affinec.checkpoint.casts import KEEP_NOTHING
 from affinec.checkpoint.expected import Expected, Shapes, architecture_of, from_family
 from affinec.errors import SpecError
 from affinec.ir.dtypes import DType
+from affinec.layouts.presets.family import family_traits
 from affinec.layouts.presets.specs import Config
 
 _LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d+)\.")
-
-_KNOWN_IN_MEMORY = frozenset(
-    {"llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "deepseek_v3", "glm4_moe"}
-)
-"""The families whose names in memory differ from the published ones at most by the usual stacks of experts."""
 
 
 def expect_of(config: Config, stored: Shapes, dtype: DType | None = None) -> Expected | str:
@@ -27,12 +22,13 @@ def expect_of(config: Config, stored: Shapes, dtype: DType | None = None) -> Exp
     except SpecError:  # the config leaves a size to its default, or has a feature that the family lacks
         own, is_complete = None, False
     own = own and _lenient(own, config, knows_head=_has_usual_head(config))
-    keeps_nothing = dtype is None or str(config.get("model_type")) in KEEP_NOTHING
+    traits = family_traits(config.get("model_type"))
+    keeps_nothing = dtype is None or traits.keeps_nothing_in_f32
     if own and not own.mismatch.size and _has_usual_head(config) and keeps_nothing:
         return own
     theirs = from_transformers(config, stored, dtype)
     if isinstance(theirs, str):
-        if own and own.mismatch.surplus and str(config.get("model_type")) not in _KNOWN_IN_MEMORY:
+        if own and own.mismatch.surplus and not traits.has_usual_names_in_memory:
             return replace(own, certain=False)  # those may be its names in memory
         return own or theirs
     theirs = _lenient(replace(theirs, full_config=None) if is_complete else theirs, config, knows_head=True)

@@ -11,9 +11,6 @@ from affinec.ir.dtypes import FLOAT_BITS, DType, holds
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.presets.declarations import Tensors
 
-KEEP_NOTHING = frozenset({"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen2_moe", "mixtral"})
-"""The values of `model_type` for which transformers keeps no tensor in f32, so that it need not be asked."""
-
 _PRECISE = re.compile(r"(.*\.)?(e_score_correction_bias|expert_bias|inv_freq)")
 """In any model: biases that choose between experts by small differences, and frequencies that positions multiply."""
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from affinec.checkpoint.casts import matching
 from affinec.checkpoint.layouts import OptionError
 from affinec.checkpoint.quantized import configured_method
-from affinec.checkpoint.targets import cuts_by_role
 from affinec.checkpoint.unscaled import refuse_ignored_scales, require_scales
 from affinec.checkpoint.weights import Weights
 from affinec.errors import FormatError
@@ -53,7 +52,7 @@ def read_fp8(weights: Weights, to: Preset | None, dtype: DType | None) -> Weight
 
 
 def _only_copies(to: Preset, dtype: DType | None) -> bool:
-    return dtype is None and not cuts_by_role(to) and to.options.keys().isdisjoint(["fp8", *BLOCK_OPTIONS])
+    return dtype is None and not to.cuts_by_role and to.options.keys().isdisjoint(["fp8", *BLOCK_OPTIONS])
 
 
 def _config_has_blocks(layout: LayoutIR, config: Config) -> bool:

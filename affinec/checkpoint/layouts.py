@@ -164,8 +164,8 @@ def source_layout(checkpoint: Checkpoint, preset: Preset | None, config: Config)
         return as_stored(checkpoint.layout)
     if preset is None and checkpoint.preset:
         preset = Preset.parse(checkpoint.preset)
-    whole = ("hf", "fsdp") if checkpoint.joins_shards else ("hf",)
-    if preset is None or (not manifest and preset.name in whole):
+    is_whole = preset and (preset.holds_whole_tensors or (preset.holds_dtensors and checkpoint.joins_shards))
+    if preset is None or (is_whole and not manifest):
         return whole_layout(Tensor(name, *form) for name, form in tensors_in(checkpoint).items())
     require_config(checkpoint, config, preset)
     config = fitted_config(config, preset, {name for rank in checkpoint.ranks for name in checkpoint.forms(rank)})

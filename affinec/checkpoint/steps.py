@@ -13,7 +13,7 @@ from affinec.checkpoint.expected import DERIVED, HEAD, Expected, adding_base_mod
 from affinec.checkpoint.fp8 import check_fp8_target, choose_fp8, config_for, keep_forms, leaving_ignored, read_fp8
 from affinec.checkpoint.layouts import Opened, OptionError, require_config
 from affinec.checkpoint.quantized import configured_method, quantized_modules
-from affinec.checkpoint.targets import cuts_by_role, is_other_head, preset_target, spec_target
+from affinec.checkpoint.targets import is_other_head, preset_target, spec_target
 from affinec.checkpoint.ties import merged, unequal
 from affinec.checkpoint.unscaled import check_read_values
 from affinec.checkpoint.weights import Choices, Weights
@@ -25,9 +25,6 @@ from affinec.ir.dtypes import FLOAT_BITS, DType, holds
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.presets.specs import Preset
 from affinec.layouts.transformers.tensor_map import reexpress
-
-_KEEP_NAMES = ("fsdp", "zero")
-"""The presets whose buffers are a trainer's own tensors, whatever it calls them."""
 
 
 @one_child()
@@ -47,7 +44,7 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
         return config_for(weights, target, opened.config), target
 
     weights = replace(weights, stays_safetensors=choices.to_safetensors and isinstance(opened.checkpoint, Safetensors))
-    if weights.is_adapter and cuts_by_role(to):
+    if weights.is_adapter and to.cuts_by_role:
         raise adapter_refusal(weights, f"`{to}`")
     require_config(weights.checkpoint, weights.config, to)
     weights, to = choose_fp8(weights, to, choices.dtype)
@@ -73,7 +70,7 @@ def check_quantization(weights: Weights, to: Preset | None, dtype: DType | None)
         return
     if dtype is not None:
         raise quantization.refusal(f"cast to {dtype}", "copy it with no --dtype, or start from the unquantized model")
-    if to is not None and cuts_by_role(to):
+    if to is not None and to.cuts_by_role:
         help = "copy it with --to hf, describe its tensors in a spec, or start from the unquantized model"
         raise quantization.refusal(f"cut for `{to}`", help)
 
@@ -110,7 +107,7 @@ def identify(weights: Weights, dtype: DType | None = None) -> Weights:
 def is_plain_copy(weights: Weights, to: Preset) -> bool:
     """Whether a model's own files are written again as such. Every tensor then stays, under its name."""
     in_memory = weights.expected is not None and weights.expected.in_memory
-    return to.name == "hf" and weights.stays_safetensors and weights.checkpoint.ranks == [0] and not in_memory
+    return to.holds_whole_tensors and weights.stays_safetensors and weights.checkpoint.ranks == [0] and not in_memory
 
 
 def _mismatch_text(expected: Expected, what: str) -> str:
@@ -132,9 +129,9 @@ def check_against_config(weights: Weights, to: Preset, choices: Choices) -> Weig
     if binding and expected.mismatch.harmful and not is_plain_copy(weights, to):
         help = "name the model's own config with --config"
         help += ", or leave tensors behind with --ignore" if expected.mismatch.further else ""
-        help += "" if cuts_by_role(to) else "; --allow-mismatch writes the weights as they are"
+        help += "" if to.cuts_by_role else "; --allow-mismatch writes the weights as they are"
         raise FormatError(text, help=remedy(weights, expected.mismatch) or help)
-    if binding and cuts_by_role(to):
+    if binding and to.cuts_by_role:
         surplus = {name for name in expected.mismatch.surplus if not is_other_head(name)}
         if stored := [name for name in expected.stored if surplus.intersection(expected.names(name))]:
             raise FormatError(
@@ -175,21 +172,21 @@ def name_tensors(weights: Weights, to: Preset) -> Weights:
         and _wants_published(weights, expected, to)
     ):
         weights = publish(weights)
-    if cuts_by_role(to) and not keeps_names:
+    if to.cuts_by_role and not keeps_names:
         weights = replace(weights, layout=reexpress(weights.layout, adding_base_model(weights.shapes)))
     wanted = expected.shapes if expected else {}
     # The preset decides about prediction layers, which transformers skips and others load.
-    skipped = expected.skipped if expected and cuts_by_role(to) else frozenset[str]()
+    skipped = expected.skipped if expected and to.cuts_by_role else frozenset[str]()
     skipped -= in_prediction_layers(weights.config, skipped)
-    derived = [n for n in weights.tensors if (expected or cuts_by_role(to)) and DERIVED.fullmatch(n)]
+    derived = [n for n in weights.tensors if (expected or to.cuts_by_role) and DERIVED.fullmatch(n)]
     unused = [name for name in weights.tensors if name in skipped]
     return weights.leaving([name for name in derived + unused if name not in wanted], "are not loaded by the model")
 
 
 def _wants_published(weights: Weights, expected: Expected, to: Preset) -> bool:
-    if to.name == "hf" and weights.stays_safetensors:
+    if to.holds_whole_tensors and weights.stays_safetensors:
         return expected.in_memory  # any other names that it reads are those that the model was published with
-    return to.name not in _KEEP_NAMES
+    return not to.holds_parameters
 
 
 def publish(weights: Weights) -> Weights:

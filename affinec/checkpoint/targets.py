@@ -20,13 +20,6 @@ from affinec.layouts.presets.specs import Config, Preset, preset_layout
 _FINAL_NORM = "model.norm.weight"
 
 
-def cuts_by_role(preset: Preset) -> bool:
-    """Whether it must know what each tensor is. The other presets take any tensors, and give them back as they were."""
-    if preset.name == "fsdp":
-        return preset.options.get("tp", 1) != 1 or bool(preset.options.get("stacked"))
-    return preset.name not in ("hf", "zero")
-
-
 def is_other_head(name: str) -> bool:
     """Whether it belongs to the head of a classifier, a reward model or a model that answers questions."""
     return name.startswith(("score.", "classifier.", "qa_outputs."))
@@ -41,7 +34,7 @@ def preset_target(weights: Weights, preset: Preset, dtype: DType | None) -> Layo
     tensors = weights.tensors if dtype is None else cast_tensors(weights.tensors, dtype, weights.kept)
     config = (weights.expected and weights.expected.full_config) or weights.config
     try:
-        if cuts_by_role(preset) and preset.name != "fsdp" and _lacks_language_head(weights):
+        if preset.cuts_by_heads and _lacks_language_head(weights):
             layout = _with_own_head(config, preset, tensors)
         elif _asks_transformers(config, preset, tensors):
             layout = with_transformers(preset_layout, dict(config), preset, dict(tensors))
@@ -64,10 +57,10 @@ def _family_of_the_input(weights: Weights, preset: Preset) -> str:
 
 def _asks_transformers(config: Config, preset: Preset, tensors: Tensors) -> bool:
     """A trainer's layout goes by the model's parameters and their order, which its family or transformers knows."""
-    if preset.name not in ("fsdp", "zero") or not config.get("model_type") or not transformers_is_installed():
+    if not preset.holds_parameters or not config.get("model_type") or not transformers_is_installed():
         return False
     family = family_of(config, [preset])
-    return family is None or (preset.name == "zero" and not tensors.keys() >= family.tensors().keys())
+    return family is None or (preset.depends_on_order and not tensors.keys() >= family.tensors().keys())
 
 
 def _lacks_language_head(weights: Weights) -> bool:

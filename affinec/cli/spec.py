@@ -35,7 +35,7 @@ def command(
         # The buffers of a format with a preset are not the tensors, so the config has to tell those.
         if checkpoint.layout or (checkpoint.ranks == [0] and not checkpoint.preset):
             tensors = tensors_in(checkpoint)
-            if all(preset.name != "zero" for preset in presets):  # flat partitions depend on the order
+            if not any(preset.depends_on_order for preset in presets):
                 tensors = {name: tensors[name] for name in sorted(tensors, key=_counting)}
     config = read_config(model) if tensors is None or (model / CONFIG).exists() else {}
     text = spec_text(config, *presets, tensors, dtype)

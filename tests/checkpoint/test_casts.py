@@ -7,7 +7,8 @@ import torch
 import transformers
 
 import affinec
-from affinec.checkpoint.casts import KEEP_NOTHING
+from affinec.layouts.presets.family import family_traits
+from affinec.layouts.presets.preset import names_in
 from tests.checkpoint.models import (
     LLAMA,
     assert_equal,
@@ -38,7 +39,7 @@ def test_what_transformers_keeps_in_f32_stays(kind, dtype, tmp_path, capsys):
     assert {t.dtype for t in ranks_in(tmp_path / "out")[0].values()} == {dtype, torch.float32}
 
 
-@pytest.mark.parametrize("kind", sorted(KEEP_NOTHING))
+@pytest.mark.parametrize("kind", [kind for kind in names_in("families") if family_traits(kind).keeps_nothing_in_f32])
 def test_the_families_that_are_not_asked_about_keep_nothing(kind):
     model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[kind]]
     assert not model._keep_in_fp32_modules and not model._keep_in_fp32_modules_strict

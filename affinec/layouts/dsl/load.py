@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from itertools import takewhile
+from typing import Any
 
 from affinec.errors import AffinecError, InvalidMapError, ModelWarning, expect, labelled
 from affinec.files.text import normalize
@@ -85,6 +87,18 @@ def load_layout(
     """Reads text that has exactly one layout and no `reshard`. The layout carries the text's drops."""
     evaluator = _evaluate(Source(file, normalize(text)), Evaluator(params, config))
     return evaluator.finish(evaluator.only_layout(file), drops=True)
+
+
+def early_value(text: str, name: str, params: Mapping[str, object]) -> Any:
+    """What a `let` before a file's first import gives a name, else None. It takes the `params` that it declares."""
+    tree = parse_source(Source("<spec>", normalize(text)))
+    start = list(takewhile(lambda statement: statement.kind != "import", tree.children))
+    declared = {statement.children[0].value for statement in start if statement.kind == "param"}
+    evaluator = Evaluator({key: value for key, value in params.items() if key in declared})
+    for statement in start:
+        if statement.kind in ("param", "let"):
+            evaluator.evaluate(statement)
+    return plain(evaluator.scope.get(name))
 
 
 def declared_names(text: str, kind: str) -> list[str]:

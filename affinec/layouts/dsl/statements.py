@@ -24,7 +24,6 @@ from affinec.layouts.dsl.syntax import SHIPPED, Node, Source
 from affinec.layouts.dsl.values import MeshAxis, TypeValue, View
 
 _PRESETS = Path(__file__).parent.parent / "presets"
-_SAME_FAMILY = {"kimi_k2": "deepseek_v3"}
 
 
 @cache
@@ -40,6 +39,14 @@ def _shipped_tree(path: Path, shown: str) -> Node:
 
 def _is_family(name: str) -> bool:
     return name in shipped_paths() and shipped_paths()[name].parent.name == "families"
+
+
+def original_family(name: str) -> str:
+    """A family whose file only imports another one is that other one, under a second `model_type`."""
+    if not _is_family(name):
+        return name
+    first, *others = _shipped_tree(shipped_paths()[name], SHIPPED + name).children
+    return name if others else first.children[0].text.strip('"').removeprefix(SHIPPED)
 
 
 def _tree(path: Path, shown: str) -> Node:
@@ -333,7 +340,7 @@ class Statements(ParamValues):
             return
         family, kind = self._locate(file)[1].removeprefix(SHIPPED), str(config["model_type"])
         kinds = [kind, str(config_value(config, "text_config.model_type"))]
-        if not _is_family(family) or _SAME_FAMILY.get(family, family) in [_SAME_FAMILY.get(k, k) for k in kinds]:
+        if not _is_family(family) or original_family(family) in map(original_family, kinds):
             return
         message = f"the config has the model_type `{kind}`, and the spec imports the family `{family}`"
         if _is_family(kind):

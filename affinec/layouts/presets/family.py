@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from affinec.errors import SpecError, suggest
 from affinec.files.paths import local_path
@@ -16,9 +16,10 @@ from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.dsl.config import config_value
 from affinec.layouts.dsl.load import declared_names, load_layout, load_spec
+from affinec.layouts.dsl.statements import original_family
 from affinec.layouts.dsl.syntax import SHIPPED
 from affinec.layouts.presets.declarations import literal
-from affinec.layouts.presets.preset import Preset, floating, names_in
+from affinec.layouts.presets.preset import Preset, floating, names_in, stated_traits
 
 Config = Mapping[str, Any]
 
@@ -31,6 +32,19 @@ _ASKED_BY_PRESETS = (
 
 class ConfigError(SpecError):
     """A config that its family cannot take."""
+
+
+class FamilyTraits(NamedTuple):
+    """What a shipped family's file says of its model in transformers, which then need not be asked."""
+
+    keeps_nothing_in_f32: bool
+    has_usual_names_in_memory: bool  # they differ from the published ones at most by the usual stacks of experts
+
+
+def family_traits(model_type: object) -> FamilyTraits:
+    """All are false for a model that has no shipped family."""
+    stated = stated_traits(original_family(str(model_type))) if model_type in names_in("families") else frozenset()
+    return FamilyTraits("nothing kept in f32" in stated, "usual names in memory" in stated)
 
 
 @dataclass(frozen=True)

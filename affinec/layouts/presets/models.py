@@ -58,7 +58,7 @@ def _stored_in_family(family: Family, config: Config, tensors: Tensors, presets:
         return DeclaredModel(alike.statement, family)
     # Flat partitions depend on the order, and files have their own: the family's is the one to go by.
     order = list(family.tensors())
-    if not tensors.keys() >= set(order) and any(preset.name == "zero" for preset in presets):
+    if not tensors.keys() >= set(order) and any(preset.depends_on_order for preset in presets):
         model = model_if_known(config)
         order = (
             []
@@ -72,7 +72,7 @@ def _stored_in_family(family: Family, config: Config, tensors: Tensors, presets:
 def _stored_alone(config: Config, tensors: Tensors, presets: Sequence[Preset]) -> DeclaredModel:
     kind = config.get("model_type")
     # Only transformers knows which tensors are buffers, and the order of the parameters.
-    if kind and any(preset.name in ("fsdp", "zero") for preset in presets) and (model := model_if_known(config)):
+    if kind and any(preset.holds_parameters for preset in presets) and (model := model_if_known(config)):
         shapes = {name: shape for name, (_, shape) in tensors.items()}
         if shapes == untied_shapes(model.published, model.tied):
             return _as_published(model, tensors, presets)

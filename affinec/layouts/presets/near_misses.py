@@ -13,13 +13,11 @@ from affinec.layouts.presets.family import Config, Family, family_of
 from affinec.layouts.presets.models import ADD_A_FAMILY, WHAT_WORKS, model_if_known, untied_shapes
 from affinec.layouts.presets.preset import Preset, names_in
 
-_LIKE_LLAMA = ("llama", "qwen2", "qwen3", "qwen3_moe")
-
 
 def warn_of_no_family(config: Config, tensors: Tensors, preset: Preset) -> None:
     """For weights that a preset has laid out by their names alone."""
     if kind := config.get("model_type"):
-        alike = next((name for name in _LIKE_LLAMA if _declares(name, config, tensors)), None)
+        alike = next((name for name in names_in("families") if _declares(name, config, tensors)), None)
         advice = f"If it is right, add family={alike} to the preset; if not, " if alike else "To settle it, "
         warnings.warn(
             f"`{preset.name}` has not been checked for the model_type `{kind}`, and lays it out as it would a "

@@ -11,7 +11,7 @@ from pathlib import Path
 from affinec.errors import SpecError, suggest
 from affinec.ir.dtypes import FLOAT_BITS, NAMES, DType
 from affinec.ir.layout import MAX_PROCESSES
-from affinec.layouts.dsl.load import declared_names
+from affinec.layouts.dsl.load import declared_names, early_value
 from affinec.layouts.dsl.statements import shipped_paths
 
 FOLDER = Path(__file__).parent
@@ -39,6 +39,13 @@ def _options_of(preset: str) -> list[str]:
     """Two params are for specs alone: STRICT is of use only beside a `drop`, and UNQUANTIZED is a list."""
     params = declared_names(shipped()[preset], "param")
     return [*(name.lower() for name in params if name not in ("STRICT", "UNQUANTIZED")), "family"]
+
+
+@cache
+def stated_traits(file: str, options: tuple[tuple[str, int], ...] = ()) -> frozenset[str]:
+    """A shipped preset or family says what code must know of it in `let traits = [...]`, before its first import."""
+    params = {key.upper(): value for key, value in options}
+    return frozenset(early_value(shipped()[file], "traits", params) or ())
 
 
 def floating(value: object) -> DType:
@@ -93,15 +100,49 @@ class Preset:
     def known_options(self) -> list[str]:
         return _options_of(self.name)
 
+    def _has(self, trait: str) -> bool:
+        numbers = tuple((key, value) for key, value in self.options.items() if type(value) is int)
+        return trait in stated_traits(self.name, numbers)
+
     @property
     def cuts_by_heads(self) -> bool:
-        """Such a preset must know what each tensor is for. The others take any model."""
+        """It builds a framework's own modules, so it needs the model's config and its family."""
         return "head_dim" in self.known_options
 
     @property
+    def cuts_by_role(self) -> bool:
+        """It must know what each tensor is for. The others take any tensors, and give them back as they were."""
+        return self.cuts_by_heads or self._has("cuts by role")
+
+    @property
+    def holds_whole_tensors(self) -> bool:
+        """Its one rank has each tensor as a buffer of the same name, as a model's published files do."""
+        return self._has("whole tensors")
+
+    @property
+    def holds_parameters(self) -> bool:
+        """Its buffers are a trainer's own tensors, whatever that calls them, and it cuts only the parameters."""
+        return self._has("a trainer's parameters")
+
+    @property
+    def holds_dtensors(self) -> bool:
+        """Its buffers are the local parts of DTensors, which some formats join by themselves."""
+        return self._has("DTensors")
+
+    @property
+    def depends_on_order(self) -> bool:
+        """Its buffers may depend on the order of `model.parameters()`."""
+        return self._has("depends on order")
+
+    @property
     def follows_memory(self) -> bool:
-        """Whether its buffers depend on how transformers joins the tensors of the files in memory."""
-        return bool(self.options.get("stacked")) or (self.name == "zero" and self.options.get("stage", 3) != 3)
+        """Its buffers depend on how transformers joins the tensors of the files in memory."""
+        return self._has("follows memory")
+
+    @property
+    def fits_vllm_files(self) -> bool:
+        """vLLM can load it from pre-sharded files."""
+        return self._has("vLLM's files")
 
     def with_dtype(self, dtype: object) -> Preset:
         if dtype is None:

@@ -57,7 +57,7 @@ def spec_text(
 ) -> str:
     """A whole spec. `tensors` are the model's under their Hugging Face names, if known; `dtype` casts the target."""
     presets = {"source": source, "target": target.with_dtype(dtype)}
-    if tensors and source.name == "hf" and fp8_settings(config):
+    if tensors and source.holds_whole_tensors and fp8_settings(config):
         config, tensors = fitted_config(config, source, tensors), _before_quantizing(config, tensors)
     with hiding_preset_lines():
         model = _checked_model(config, tensors, *presets.values())
@@ -129,7 +129,7 @@ def fitted_config(config: Config, preset: Preset, buffers: Collection[str], tens
     if not has_scales:
         return plain
     without_scales = [name for name in buffers if not name.endswith(SCALES) and name + SCALES not in buffers]
-    if preset.name == "hf":
+    if preset.holds_whole_tensors:
         modules = tuple(name.removesuffix(".weight") for name in without_scales if name.endswith(".weight"))
     else:
         preset, names = replace(preset, options={**preset.options, "fp8": 0}), set(without_scales)
