@@ -40,6 +40,11 @@ def first_few(items: Sequence[object], shown: int) -> str:
     return ", ".join(map(str, items[:shown])) + (f" and {len(items) - shown} more" if len(items) > shown else "")
 
 
+def some(names: list[str]) -> str:
+    """The first few names, for a message."""
+    return first_few([f"`{name}`" for name in names], 4)
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A line of help that names the nearest of `known`, or nothing."""
     near = difflib.get_close_matches(name, list(known), n=1)

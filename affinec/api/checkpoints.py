@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from affinec.checkpoint import convert as conversion
-from affinec.checkpoint.destination import Destination
+from affinec.checkpoint.decide.layouts import Input, OptionError, PathText
+from affinec.checkpoint.decide.weights import Choices
+from affinec.checkpoint.execute.destination import Destination
+from affinec.checkpoint.execute.workers import memory_beside_caller
 from affinec.checkpoint.keywords import errors_for_caller
-from affinec.checkpoint.layouts import Input, OptionError, PathText
-from affinec.checkpoint.weights import Choices
-from affinec.checkpoint.workers import memory_beside_caller
 from affinec.errors import expect
 from affinec.formats.base import PART_BYTES, OutputOptions
 from affinec.formats.registry import outputs, resolve_target

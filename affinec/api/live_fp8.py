@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from affinec.checkpoint.quantized import configured_method, find_quantization
-from affinec.checkpoint.unscaled import require_scales
+from affinec.checkpoint.decide.quantized import configured_method, find_quantization
+from affinec.checkpoint.decide.unscaled import require_scales
 from affinec.errors import InvalidMapError
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR

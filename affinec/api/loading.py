@@ -11,21 +11,20 @@ import torch
 import torch.distributed as dist
 
 from affinec.api.checkpoints import patterns, without_dtype
-from affinec.checkpoint.advice import unapplied_adapter
-from affinec.checkpoint.fp8 import read_fp8
+from affinec.checkpoint.decide.advice import unapplied_adapter
+from affinec.checkpoint.decide.conversion import read_weights
+from affinec.checkpoint.decide.fp8 import read_fp8
+from affinec.checkpoint.decide.layouts import Input, Opened, PathText
+from affinec.checkpoint.decide.pairing import pair
+from affinec.checkpoint.decide.quantized import find_quantization
+from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_ignored_scales
+from affinec.checkpoint.decide.weights import Choices, Weights
+from affinec.checkpoint.execute.workers import memory_beside_caller
 from affinec.checkpoint.keywords import errors_for_caller
-from affinec.checkpoint.layouts import Input, Opened, PathText
 from affinec.checkpoint.load import load
-from affinec.checkpoint.pairing import pair
-from affinec.checkpoint.quantized import find_quantization
-from affinec.checkpoint.steps import read_weights
-from affinec.checkpoint.unscaled import check_unscaled_casts, refuse_ignored_scales
-from affinec.checkpoint.weights import Choices, Weights
-from affinec.checkpoint.workers import memory_beside_caller
 from affinec.engines.table import BlockCopies, BlockWork, BoundCopies, Copies, Engine
-from affinec.errors import AffinecError, InvalidMapError, ModelWarning, TransferError
+from affinec.errors import AffinecError, InvalidMapError, ModelWarning, TransferError, some
 from affinec.formats.base import Checkpoint
-from affinec.formats.inputs import some
 from affinec.geometry.columns import Ints, ints
 from affinec.ir.budget import whole_number
 from affinec.ir.dtypes import FLOAT_BITS, as_dtype
@@ -37,9 +36,9 @@ from affinec.layouts.dtensor.live_state import LiveState
 from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.fp8 import SCALES, quantized_as, under_file_names
 from affinec.layouts.presets.specs import Preset, config_tensors, tensors_of
-from affinec.layouts.transformers.tensor_map import TensorMap
 from affinec.lower.gather import LoadCopier
 from affinec.lower.spaces import Bytes, Shards
+from affinec.model.tensor_map import TensorMap
 from affinec.plan.planner import plan_transfers
 from affinec.runtime import devices
 from affinec.runtime.bind.aliasing import overlapping

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from affinec.api.live_fp8 import preset_target, refuse_other_quantization, state_target
 from affinec.api.program import compile
-from affinec.checkpoint.unscaled import check_unscaled_casts, refuse_ignored_scales
+from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_ignored_scales
 from affinec.cluster.agreement import all_or_none, connected
 from affinec.cluster.control import Control
 from affinec.errors import AffinecError, InvalidMapError, ModelWarning
@@ -29,9 +29,9 @@ from affinec.layouts.dtensor.group_state import GroupState
 from affinec.layouts.dtensor.live_state import LiveState, Weights
 from affinec.layouts.dtensor.names import published_map, saved_names
 from affinec.layouts.dtensor.state_layout import state_layout
-from affinec.layouts.dtensor.wrappers import adapter_error, may_be_wrapped
 from affinec.layouts.fp8 import fp8_settings
 from affinec.layouts.presets.specs import Preset, config_tensors, fitted_config, preset_layout, tensor_dtypes
+from affinec.model.wrappers import adapter_error, may_be_wrapped
 from affinec.runtime.transfer import Transfer, prepare
 
 _OF_QUANTIZED = re.compile(r"(scale|zero|g_idx|absmax|quant)[^.]*$")

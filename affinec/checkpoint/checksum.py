@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from affinec.checkpoint.console import note_limits, progress_bar
-from affinec.checkpoint.layouts import Input, as_stored
-from affinec.checkpoint.replicas import ReplicaReader, readers_of_replicas
-from affinec.checkpoint.workers import DEFAULT_MEMORY, Workers, share_memory
+from affinec.checkpoint.decide.layouts import Input, as_stored
+from affinec.checkpoint.execute.replicas import ReplicaReader, readers_of_replicas
+from affinec.checkpoint.execute.workers import DEFAULT_MEMORY, Workers, share_memory
 from affinec.errors import InvalidMapError, labelled
 from affinec.formats.dcp import METADATA
 from affinec.formats.registry import open_checkpoint

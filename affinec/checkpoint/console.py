@@ -4,11 +4,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from affinec.checkpoint.execute.workers import least_memory
 from affinec.checkpoint.keywords import for_caller
-from affinec.checkpoint.workers import least_memory
-from affinec.errors import printable
+from affinec.errors import printable, some
 from affinec.formats.base import Checkpoint
-from affinec.formats.inputs import some
 
 
 def note(text: str) -> None:

@@ -11,21 +11,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from affinec.checkpoint import system
-from affinec.checkpoint.advice import advise_on_output
 from affinec.checkpoint.console import note, note_limits, progress_bar, warn
-from affinec.checkpoint.destination import Destination
-from affinec.checkpoint.executor import fill
-from affinec.checkpoint.layouts import Input
-from affinec.checkpoint.overflow import OverflowGuard
-from affinec.checkpoint.replicas import describe_conflicts, differing, readers_of_replicas
-from affinec.checkpoint.scales import ScaledLowering
+from affinec.checkpoint.decide.advice import advise_on_output
+from affinec.checkpoint.decide.conversion import check_spec_buffers, read_weights
+from affinec.checkpoint.decide.layouts import Input
+from affinec.checkpoint.decide.ties import tied_buffers
+from affinec.checkpoint.decide.weights import Choices, Weights
+from affinec.checkpoint.execute import system
+from affinec.checkpoint.execute.destination import Destination
+from affinec.checkpoint.execute.executor import fill
+from affinec.checkpoint.execute.overflow import OverflowGuard
+from affinec.checkpoint.execute.replicas import describe_conflicts, differing, readers_of_replicas
+from affinec.checkpoint.execute.scales import ScaledLowering
+from affinec.checkpoint.execute.workers import Workers, share_memory
+from affinec.checkpoint.execute.writer import FileWriter, OutputFiles, writing
 from affinec.checkpoint.sidecars import config_bytes, find_sidecars, main_dtype, with_dtype
-from affinec.checkpoint.steps import check_spec_buffers, read_weights
-from affinec.checkpoint.ties import tied_buffers
-from affinec.checkpoint.weights import Choices, Weights
-from affinec.checkpoint.workers import Workers, share_memory
-from affinec.checkpoint.writer import FileWriter, OutputFiles, writing
 from affinec.cluster.agreement import ALONE, all_or_none, connected
 from affinec.cluster.control import Control
 from affinec.cluster.launch import torchrun_group, torchrun_rank

@@ -9,10 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from affinec.checkpoint.executor import fill, in_tasks
-from affinec.checkpoint.overflow import OverflowGuard
-from affinec.checkpoint.scales import ScaledLowering
-from affinec.checkpoint.workers import MAX_THREADS, Workers
+from affinec.checkpoint.execute.executor import fill, in_tasks
+from affinec.checkpoint.execute.overflow import OverflowGuard
+from affinec.checkpoint.execute.scales import ScaledLowering
+from affinec.checkpoint.execute.workers import MAX_THREADS, Workers
 from affinec.cluster.host import usable_cores
 from affinec.engines.table import READ
 from affinec.errors import ModelWarning

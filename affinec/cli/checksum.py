@@ -21,8 +21,8 @@ def command(
 ) -> None:
     """Print a checksum of each tensor that does not depend on how it is sharded."""
     from affinec.checkpoint.checksum import checksums
-    from affinec.checkpoint.layouts import Input
-    from affinec.checkpoint.replicas import describe_conflicts
+    from affinec.checkpoint.decide.layouts import Input
+    from affinec.checkpoint.execute.replicas import describe_conflicts
 
     with wrong_options_as_usage():
         input = Input.of(path, prefix, from_, spec, params_of(defines), config)

@@ -32,8 +32,8 @@ MemoryBound = Annotated[
 
 @contextmanager
 def wrong_options_as_usage() -> Iterator[None]:
+    from affinec.checkpoint.decide.layouts import OptionError
     from affinec.checkpoint.keywords import on_command_line
-    from affinec.checkpoint.layouts import OptionError
 
     try:
         with on_command_line():
@@ -97,7 +97,7 @@ def command(
 ) -> None:
     """Rewrite a checkpoint in another layout, in bounded memory."""
     from affinec.api.checkpoints import convert
-    from affinec.checkpoint.workers import DEFAULT_MEMORY
+    from affinec.checkpoint.execute.workers import DEFAULT_MEMORY
 
     with wrong_options_as_usage(), _unwinding_on_signals():
         written = convert(

@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Print the spec that takes a model from one preset to another."""
     from affinec.api.layout import parse
-    from affinec.checkpoint.layouts import tensors_in
+    from affinec.checkpoint.decide.layouts import tensors_in
     from affinec.files.model_config import CONFIG, read_config
     from affinec.formats.registry import format_of, open_checkpoint
     from affinec.layouts.presets.specs import Preset, hiding_preset_lines, spec_text

@@ -6,9 +6,9 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from affinec.errors import FormatError
+from affinec.errors import FormatError, some
 from affinec.formats.chunks import ChunkedTensors
-from affinec.formats.inputs import InputFiles, Stored, some
+from affinec.formats.inputs import InputFiles, Stored
 from affinec.formats.manifest import Manifest
 from affinec.formats.trainer_state import NOT_THE_MODEL, KeyPath, find_model, is_training_state
 from affinec.geometry.columns import Ints

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from affinec.errors import FormatError, first_few
+from affinec.errors import FormatError
 from affinec.geometry.columns import changes
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Shape
@@ -134,8 +134,3 @@ def counts(values: object) -> Shape:
     if not isinstance(values, list | tuple) or not all(type(n) is int and 0 <= n < 1 << 62 for n in values):
         raise ValueError(f"{reprlib.repr(values):.80} is not a list of counts")
     return tuple(values)
-
-
-def some(names: list[str]) -> str:
-    """The first few names, for a message."""
-    return first_few([f"`{name}`" for name in names], 4)

@@ -4,14 +4,13 @@ import os
 import re
 from pathlib import Path
 
-from affinec.errors import FormatError, SpecError, suggest
+from affinec.errors import FormatError, SpecError, some, suggest
 from affinec.formats.base import Checkpoint, Output
 from affinec.formats.dcp import DistributedCheckpoint
 from affinec.formats.dcp_output import METADATA
 from affinec.formats.dcp_safetensors import ShardedSafetensors
 from affinec.formats.deepspeed import Zero
 from affinec.formats.hub import fetch
-from affinec.formats.inputs import some
 from affinec.formats.mp_rank import MpRank
 from affinec.formats.safetensors import Safetensors
 from affinec.formats.steps import config_folder, inner_folder, steps_in

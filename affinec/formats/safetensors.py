@@ -15,11 +15,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from affinec.errors import FormatError, LimitError, TransferError
+from affinec.errors import FormatError, LimitError, TransferError, some
 from affinec.files.model_config import CONFIG, read_config
 from affinec.files.text import read_json, unique_keys
 from affinec.formats.base import Checkpoint, Output, OutputFile, OutputOptions, file_parts
-from affinec.formats.inputs import InputFile, Stored, counts, inside, refuse_lfs_pointer, some
+from affinec.formats.inputs import InputFile, Stored, counts, inside, refuse_lfs_pointer
 from affinec.formats.manifest import MANIFEST, LayoutRecord, manifest_text, read_manifest
 from affinec.geometry.columns import Ints, bounds_of, ints
 from affinec.ir.dtypes import DType

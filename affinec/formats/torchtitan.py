@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import ClassVar
 
-from affinec.errors import FormatError
+from affinec.errors import FormatError, some
 from affinec.formats.dcp import DistributedCheckpoint
 from affinec.formats.dcp_output import METADATA, DcpEntry, DcpOutput
-from affinec.formats.inputs import InputFiles, some
+from affinec.formats.inputs import InputFiles
 from affinec.formats.trainer_state import NOT_THE_MODEL, KeyPath
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Shape

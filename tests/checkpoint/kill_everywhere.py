@@ -10,7 +10,7 @@ import signal
 import sys
 from pathlib import Path
 
-from affinec.checkpoint import system
+from affinec.checkpoint.execute import system
 from affinec.cli import main
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import torch.distributed  # noqa: F401  so that the children share the import
 
-from affinec.checkpoint import system
-from affinec.checkpoint.writer import FileWriter
+from affinec.checkpoint.execute import system
+from affinec.checkpoint.execute.writer import FileWriter
 from affinec.cli import main
 
 PROCESSES = 3
@@ -49,7 +49,7 @@ def play(arguments, behaviour):
 
 if __name__ == "__main__":
     source, spec, folder, *behaviours = sys.argv[1:]
-    for name in ("affinec.checkpoint.convert", "affinec.checkpoint.layouts", "affinec.engines.host.engine"):
+    for name in ("affinec.checkpoint.convert", "affinec.checkpoint.decide.layouts", "affinec.engines.host.engine"):
         __import__(name)
     for behaviour in behaviours:
         Path(folder, behaviour).mkdir(parents=True)

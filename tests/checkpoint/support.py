@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from affinec.api.layout import parse
 from affinec.checkpoint.convert import Conversion
-from affinec.checkpoint.destination import Destination
-from affinec.checkpoint.layouts import tensors_in
-from affinec.checkpoint.locate import locate
-from affinec.checkpoint.weights import Choices, Weights
+from affinec.checkpoint.decide.layouts import tensors_in
+from affinec.checkpoint.decide.locate import locate
+from affinec.checkpoint.decide.weights import Choices, Weights
+from affinec.checkpoint.execute.destination import Destination
 from affinec.cli import main
 from affinec.cluster.agreement import ALONE, connected
 from affinec.engines.table import CHECKSUM_MIX, CHECKSUM_STEP

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from affinec.checkpoint import replicas
+from affinec.checkpoint.execute import replicas
 from affinec.ir.dtypes import DType
 from tests.checkpoint.support import HALVES, Oracle, bits_of, checksum_line, convert, rank_file, run, save_ranks
 from tests.random_specs import random_spec

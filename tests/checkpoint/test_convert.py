@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from affinec import Layout
-from affinec.checkpoint import executor, system, writer
-from affinec.checkpoint.layouts import source_layout
+from affinec.checkpoint.decide.layouts import source_layout
+from affinec.checkpoint.execute import executor, system, writer
 from affinec.formats.inputs import InputFile
 from affinec.formats.registry import open_checkpoint
 from affinec.ir.dtypes import DType

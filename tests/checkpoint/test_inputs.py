@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from affinec.checkpoint.destination import Destination
+from affinec.checkpoint.execute.destination import Destination
 from affinec.cluster.agreement import ALONE, connected
 from affinec.errors import FormatError
 from affinec.files.model_config import read_config

@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import affinec
-from affinec.checkpoint import executor, load
+from affinec.checkpoint import load
+from affinec.checkpoint.execute import executor
 from affinec.formats.inputs import InputFile
 from tests.checkpoint.models import (
     EMBEDDING,

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from affinec.checkpoint.layouts import source_layout
-from affinec.checkpoint.locate import locate
+from affinec.checkpoint.decide.layouts import source_layout
+from affinec.checkpoint.decide.locate import locate
 from affinec.errors import AffinecError
 from affinec.formats.registry import open_checkpoint
 from affinec.ir.dtypes import DType, as_dtype

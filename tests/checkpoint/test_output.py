@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from safetensors import SafetensorError
 
-from affinec.checkpoint import system
-from affinec.checkpoint.destination import Destination
-from affinec.checkpoint.writer import FileWriter
+from affinec.checkpoint.execute import system
+from affinec.checkpoint.execute.destination import Destination
+from affinec.checkpoint.execute.writer import FileWriter
 from tests.checkpoint.support import (
     AFFINEC,
     HALVES,

@@ -13,9 +13,9 @@ import affinec
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LOCAL, LOGICAL, Tensor
 from affinec.layouts.builder import LayoutBuilder, Shard
-from affinec.layouts.transformers.model import UnknownModelError, config_of, known_model
-from affinec.layouts.transformers.tensor_map import MapBuilder, flipped, reexpress
-from affinec.layouts.transformers.trace import trace
+from affinec.model.tensor_map import MapBuilder, flipped, reexpress
+from affinec.model.transformers.model import UnknownModelError, config_of, known_model
+from affinec.model.transformers.trace import trace
 from tests.model.tiny_models import CONFIGS, tiny
 
 
@@ -105,7 +105,7 @@ def test_a_conversion_that_does_more_than_move_is_refused(change):
         return state | {"model.norm.weight": change(state["model.norm.weight"])}
 
     model = tiny("llama")
-    with mock.patch("affinec.layouts.transformers.installed.saved", saved):
+    with mock.patch("affinec.model.transformers.installed.saved", saved):
         tensor_map = known_model(config_of(model) | {"unlike the others": id(change)}).to_published
     with pytest.raises(affinec.InvalidMapError, match=r"`model\.norm\.weight` differs .* by more than the order"):
         reexpress(random_boxes(model.state_dict(), random.Random(0))[0], tensor_map)

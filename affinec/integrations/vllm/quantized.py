@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from affinec.checkpoint.quantized import configured_method, find_quantization
-from affinec.checkpoint.unscaled import bare_values, no_scales
+from affinec.checkpoint.decide.quantized import configured_method, find_quantization
+from affinec.checkpoint.decide.unscaled import bare_values, no_scales
 from affinec.errors import InvalidMapError
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Spec

@@ -15,7 +15,7 @@ from affinec.layouts.dtensor.group_state import GroupState
 from affinec.layouts.dtensor.live_state import LiveState, Weights
 from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.presets.specs import Config
-from affinec.layouts.transformers.model import known_model
+from affinec.model.transformers.model import known_model
 
 
 class TrainerWeights(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from affinec.cluster.torch_private import local_tensor
 from affinec.layouts.dtensor.describe import local_tensors
 from affinec.layouts.dtensor.modules import merged_chunks
-from affinec.layouts.dtensor.wrappers import own_names
+from affinec.model.wrappers import own_names
 
 
 def owner_of_state_dict(function: Any) -> torch.nn.Module | None:

@@ -19,8 +19,8 @@ from affinec.layouts.dtensor.describe import is_plain_tensor, local_tensors, pla
 from affinec.layouts.dtensor.modules import ModuleReader, merged_chunks
 from affinec.layouts.dtensor.owners import OwnerWatch
 from affinec.layouts.dtensor.placement_watch import PlacementWatch
-from affinec.layouts.dtensor.wrappers import may_be_wrapped, own_names
 from affinec.live import LiveBuffers
+from affinec.model.wrappers import may_be_wrapped, own_names
 
 Weights = Mapping[str, Any] | torch.nn.Module | Sequence[torch.nn.Module] | Callable[[], Any] | None
 

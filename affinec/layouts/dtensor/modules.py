@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from affinec.errors import InvalidMapError
-from affinec.layouts.dtensor import wrappers
-from affinec.layouts.transformers.installed import class_name
-from affinec.layouts.transformers.model import config_of
+from affinec.model import wrappers
+from affinec.model.transformers.installed import class_name
+from affinec.model.transformers.model import config_of
 
 
 class ModuleReader:

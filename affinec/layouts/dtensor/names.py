@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 
 from affinec.layouts.dtensor.group_state import GroupState
-from affinec.layouts.transformers.model import UnknownModelError, known_model
-from affinec.layouts.transformers.tensor_map import TensorMap, stacked_experts
+from affinec.model.tensor_map import TensorMap, stacked_experts
+from affinec.model.transformers.model import UnknownModelError, known_model
 
 
 def published_map(state: GroupState) -> TensorMap:

@@ -15,7 +15,7 @@ from affinec.layouts.builder import Encoding, LayoutBuilder, Shard, Sharding
 from affinec.layouts.dtensor.group_state import GroupState, StateEntry
 from affinec.layouts.dtensor.names import map_towards
 from affinec.layouts.dtensor.placements import Runs, held_runs, length, possible_cuts
-from affinec.layouts.transformers.tensor_map import TensorLinks, TensorMap
+from affinec.model.tensor_map import TensorLinks, TensorMap
 
 HeldIndices = tuple[Runs, ...]
 """The indices of a tensor that one process holds, by axis."""

@@ -14,10 +14,10 @@ from affinec.layouts.fp8 import fp8_settings
 from affinec.layouts.presets.declarations import Tensors, declare, literal
 from affinec.layouts.presets.family import Config, Family, family_of
 from affinec.layouts.presets.preset import Preset, names_in
-from affinec.layouts.transformers.tensor_map import TensorMap, stacked_experts
+from affinec.model.tensor_map import TensorMap, stacked_experts
 
 if TYPE_CHECKING:
-    from affinec.layouts.transformers.model import KnownModel
+    from affinec.model.transformers.model import KnownModel
 
 ADD_A_FAMILY = "write a short file for it as docs/presets.md shows, and add family=FILE.shard to the preset"
 WHAT_WORKS = (
@@ -94,7 +94,7 @@ def model_if_known(config: Config) -> KnownModel | None:
 
 def _known_model(config: Config) -> KnownModel:
     try:
-        from affinec.layouts.transformers.model import known_model
+        from affinec.model.transformers.model import known_model
     except ImportError:
         raise SpecError("torch is not installed", help="pip install torch 'transformers>=5'") from None
     return known_model(config)

@@ -25,7 +25,7 @@ from affinec.layouts.presets.fp8 import configured_options
 from affinec.layouts.presets.models import DeclaredModel, declared_model
 from affinec.layouts.presets.near_misses import check_family_is_the_models, check_weights, warn_of_no_family
 from affinec.layouts.presets.preset import Preset, shipped
-from affinec.layouts.transformers.tensor_map import reexpress
+from affinec.model.tensor_map import reexpress
 
 __all__ = [
     "Config",

@@ -1,11 +1,10 @@
 """What to tell a user whose weights are not the model that was meant, or will not load as one."""
 
-from affinec.checkpoint.mismatch import Mismatch
-from affinec.checkpoint.weights import Weights
-from affinec.errors import FormatError
+from affinec.checkpoint.decide.weights import Weights
+from affinec.errors import FormatError, some
 from affinec.files.model_config import CONFIG
-from affinec.formats.inputs import some
 from affinec.layouts.presets.specs import Preset
+from affinec.model.mismatch import Mismatch
 
 _MERGE = "merge it into its base model with PEFT's merge_and_unload()"
 

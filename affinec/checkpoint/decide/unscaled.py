@@ -5,9 +5,8 @@ A model may also be a plain cast to 8 bits, which has no scales. So only a sign 
 
 from collections.abc import Collection
 
-from affinec.checkpoint.quantized import configured_method, find_quantization
-from affinec.errors import InvalidMapError
-from affinec.formats.inputs import some
+from affinec.checkpoint.decide.quantized import configured_method, find_quantization
+from affinec.errors import InvalidMapError, some
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.fp8 import SCALES, fp8_settings

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from affinec.checkpoint.expected import HEAD
-from affinec.checkpoint.layouts import whole_layout
-from affinec.checkpoint.replicas import differing, readers_of_replicas
-from affinec.checkpoint.weights import Weights
-from affinec.checkpoint.workers import Workers
+from affinec.checkpoint.decide.layouts import whole_layout
+from affinec.checkpoint.decide.weights import Weights
+from affinec.checkpoint.execute.replicas import differing, readers_of_replicas
+from affinec.checkpoint.execute.workers import Workers
 from affinec.formats.base import Checkpoint
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.dsl.config import config_value
+from affinec.model.expected import HEAD
 from affinec.plan.planner import plan_transfers
 
 _INNER_EMBEDDING = "model.language_model.embed_tokens.weight"

@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from affinec.checkpoint.advice import adapter_refusal, remedy
-from affinec.checkpoint.architectures import expect_of
-from affinec.checkpoint.child import one_child
-from affinec.checkpoint.expected import DERIVED, EMBEDDING, HEAD, Expected, Shapes, architecture_of, by_names_alone
+from affinec.checkpoint.decide.advice import adapter_refusal, remedy
+from affinec.checkpoint.decide.conversion import identify
+from affinec.checkpoint.decide.quantized import find_quantization, quantized_modules
+from affinec.checkpoint.decide.ties import merged, unequal
+from affinec.checkpoint.decide.weights import Weights
 from affinec.checkpoint.load import readers_of
-from affinec.checkpoint.mismatch import Mismatch
-from affinec.checkpoint.quantized import find_quantization, quantized_modules
-from affinec.checkpoint.steps import identify
-from affinec.checkpoint.ties import merged, unequal
-from affinec.checkpoint.weights import Weights
 from affinec.errors import AffinecError, InvalidMapError
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.fp8 import SCALES
 from affinec.layouts.presets.specs import tensors_of
+from affinec.model.architectures import expect_of
+from affinec.model.expected import DERIVED, EMBEDDING, HEAD, Expected, Shapes, architecture_of, by_names_alone
+from affinec.model.mismatch import Mismatch
+from affinec.model.transformers.child import one_child
 
 _ONLY_COPIED = "load it into tensors of the stored dtypes, with all their scales, or use the unquantized model"
 

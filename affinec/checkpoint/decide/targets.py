@@ -4,18 +4,18 @@ import glob
 import re
 from dataclasses import replace
 
-from affinec.checkpoint.ask_transformers import transformers_is_installed
-from affinec.checkpoint.casts import cast_layout, cast_tensors
-from affinec.checkpoint.child import with_transformers
-from affinec.checkpoint.expected import EMBEDDING, HEAD
-from affinec.checkpoint.layouts import whole_layout
-from affinec.checkpoint.weights import Weights
+from affinec.checkpoint.decide.casts import cast_layout, cast_tensors
+from affinec.checkpoint.decide.layouts import whole_layout
+from affinec.checkpoint.decide.weights import Weights
 from affinec.errors import SpecError
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Tensor
 from affinec.layouts.presets.declarations import Tensors
 from affinec.layouts.presets.family import family_of
 from affinec.layouts.presets.specs import Config, Preset, preset_layout
+from affinec.model.ask_transformers import transformers_is_installed
+from affinec.model.expected import EMBEDDING, HEAD
+from affinec.model.transformers.child import with_transformers
 
 _FINAL_NORM = "model.norm.weight"
 

@@ -17,10 +17,10 @@ import torch
 from affinec.errors import InvalidMapError
 from affinec.ir.dtypes import FLOAT_BITS, NAMES, DType, as_dtype
 from affinec.ir.layout import Shape, Tensor
-from affinec.layouts.transformers import installed
-from affinec.layouts.transformers.installed import UnknownModelError
-from affinec.layouts.transformers.tensor_map import MapBuilder, TensorMap, flipped
-from affinec.layouts.transformers.trace import Traced, trace
+from affinec.model.tensor_map import MapBuilder, TensorMap, flipped
+from affinec.model.transformers import installed
+from affinec.model.transformers.installed import UnknownModelError
+from affinec.model.transformers.trace import Traced, trace
 
 __all__ = ["KnownModel", "UnknownModelError", "config_of", "known_model"]
 

@@ -10,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from affinec.checkpoint.locate import locate
+from affinec.checkpoint.decide.locate import locate
 from affinec.errors import AffinecError, FormatError, SpecError, expect
 from affinec.files.model_config import CONFIG, read_config
 from affinec.files.paths import local_path

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from affinec.checkpoint.mismatch import Mismatch, without_numbers
 from affinec.ir.layout import LayoutIR, Shape, Tensor
 from affinec.layouts.builder import merged_axes
 from affinec.layouts.presets.specs import config_tensors
-from affinec.layouts.transformers.tensor_map import MapBuilder, TensorMap, reexpress, stacked_experts
+from affinec.model.mismatch import Mismatch, without_numbers
+from affinec.model.tensor_map import MapBuilder, TensorMap, reexpress, stacked_experts
 
 Shapes = Mapping[str, Shape]
 

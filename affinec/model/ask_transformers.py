@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from affinec.checkpoint.child import ChildFailedError, with_transformers
-from affinec.checkpoint.expected import Expected, Shapes, mapped_shapes, unwrapping
 from affinec.errors import AffinecError, InvalidMapError
 from affinec.ir.dtypes import FLOAT_BITS, DType
-from affinec.layouts.transformers.tensor_map import MapBuilder, TensorMap, flipped
+from affinec.model.expected import Expected, Shapes, mapped_shapes, unwrapping
+from affinec.model.tensor_map import MapBuilder, TensorMap, flipped
+from affinec.model.transformers.child import ChildFailedError, with_transformers
 
 
 def from_transformers(config: Mapping[str, Any], stored: Shapes, dtype: DType | None) -> Expected | str:
@@ -29,7 +29,7 @@ def transformers_is_installed() -> bool:
 
 def _answer(config: Mapping[str, Any], stored: Shapes, dtype: DType | None) -> Expected | str:
     """With no `architectures` the head is a guess, which yields to one that fits the tensors exactly."""
-    from affinec.layouts.transformers.installed import classes_with_heads
+    from affinec.model.transformers.installed import classes_with_heads
 
     guess = _of_one_class(config, stored, dtype)
     if isinstance(guess, str) or config.get("architectures") or not guess.mismatch.only_heads_differ(guess.base_model):
@@ -42,7 +42,7 @@ def _answer(config: Mapping[str, Any], stored: Shapes, dtype: DType | None) -> E
 
 
 def _of_one_class(config: Mapping[str, Any], stored: Shapes, dtype: DType | None) -> Expected | str:
-    from affinec.layouts.transformers.model import known_model
+    from affinec.model.transformers.model import known_model
 
     try:
         model = known_model(config)

@@ -5,26 +5,32 @@ Each step takes `Weights` and returns new ones. None writes anything.
 
 from dataclasses import replace
 
-from affinec.checkpoint.advice import adapter_refusal, remedy
-from affinec.checkpoint.architectures import expect_of, in_prediction_layers, language_config
-from affinec.checkpoint.casts import kept_tensors, matching
-from affinec.checkpoint.child import one_child
-from affinec.checkpoint.expected import DERIVED, HEAD, Expected, adding_base_model, architecture_of
-from affinec.checkpoint.fp8 import check_fp8_target, choose_fp8, config_for, keep_forms, leaving_ignored, read_fp8
-from affinec.checkpoint.layouts import Opened, OptionError, require_config
-from affinec.checkpoint.quantized import configured_method, quantized_modules
-from affinec.checkpoint.targets import is_other_head, preset_target, spec_target
-from affinec.checkpoint.ties import merged, unequal
-from affinec.checkpoint.unscaled import check_read_values
-from affinec.checkpoint.weights import Choices, Weights
-from affinec.checkpoint.workers import Workers, share_memory
-from affinec.errors import FormatError
-from affinec.formats.inputs import some
+from affinec.checkpoint.decide.advice import adapter_refusal, remedy
+from affinec.checkpoint.decide.casts import kept_tensors, matching
+from affinec.checkpoint.decide.fp8 import (
+    check_fp8_target,
+    choose_fp8,
+    config_for,
+    keep_forms,
+    leaving_ignored,
+    read_fp8,
+)
+from affinec.checkpoint.decide.layouts import Opened, OptionError, require_config
+from affinec.checkpoint.decide.quantized import configured_method, quantized_modules
+from affinec.checkpoint.decide.targets import is_other_head, preset_target, spec_target
+from affinec.checkpoint.decide.ties import merged, unequal
+from affinec.checkpoint.decide.unscaled import check_read_values
+from affinec.checkpoint.decide.weights import Choices, Weights
+from affinec.checkpoint.execute.workers import Workers, share_memory
+from affinec.errors import FormatError, some
 from affinec.formats.safetensors import Safetensors
 from affinec.ir.dtypes import FLOAT_BITS, DType, holds
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.presets.specs import Preset
-from affinec.layouts.transformers.tensor_map import reexpress
+from affinec.model.architectures import expect_of, in_prediction_layers, language_config
+from affinec.model.expected import DERIVED, HEAD, Expected, adding_base_model, architecture_of
+from affinec.model.tensor_map import reexpress
+from affinec.model.transformers.child import one_child
 
 
 @one_child()

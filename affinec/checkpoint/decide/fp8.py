@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from affinec.checkpoint.casts import matching
-from affinec.checkpoint.layouts import OptionError
-from affinec.checkpoint.quantized import configured_method
-from affinec.checkpoint.unscaled import refuse_ignored_scales, require_scales
-from affinec.checkpoint.weights import Weights
-from affinec.errors import FormatError
-from affinec.formats.inputs import some
+from affinec.checkpoint.decide.casts import matching
+from affinec.checkpoint.decide.layouts import OptionError
+from affinec.checkpoint.decide.quantized import configured_method
+from affinec.checkpoint.decide.unscaled import refuse_ignored_scales, require_scales
+from affinec.checkpoint.decide.weights import Weights
+from affinec.errors import FormatError, some
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.fp8 import (

@@ -18,14 +18,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from affinec.checkpoint import system
+from affinec.checkpoint.execute import system
+from affinec.checkpoint.execute.writer import FileWriter, writing
 from affinec.checkpoint.sidecars import MODEL_FILES
-from affinec.checkpoint.writer import FileWriter, writing
-from affinec.errors import TransferError
+from affinec.errors import TransferError, some
 from affinec.files.model_config import CHAT_TEMPLATES, CONFIG, is_side_folder
 from affinec.files.paths import local_path
 from affinec.formats import registry
-from affinec.formats.inputs import inside, some
+from affinec.formats.inputs import inside
 
 _MAX_LINKS = 40
 _LOCK = "lock"

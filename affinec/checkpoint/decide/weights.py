@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from affinec.checkpoint.expected import Expected
-from affinec.checkpoint.quantized import Quantization, find_quantization
+from affinec.checkpoint.decide.quantized import Quantization, find_quantization
 from affinec.checkpoint.sidecars import ADAPTER_CONFIG
 from affinec.formats.base import Checkpoint
 from affinec.formats.safetensors import ADAPTER_FILES
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.presets.specs import Config, tensors_of
+from affinec.model.expected import Expected
 
 
 class Choices(NamedTuple):

@@ -10,9 +10,9 @@ from typing import NoReturn, TypeVar
 import numpy as np
 
 from affinec.check.holders import Use, uses_of
-from affinec.checkpoint.executor import in_tasks
-from affinec.checkpoint.overflow import LIMITS
-from affinec.checkpoint.workers import Workers
+from affinec.checkpoint.execute.executor import in_tasks
+from affinec.checkpoint.execute.overflow import LIMITS
+from affinec.checkpoint.execute.workers import Workers
 from affinec.engines.table import STORED_SCALE, WANTED_SCALE, BlockWork
 from affinec.errors import TransferError
 from affinec.geometry.blocks import Blocks

@@ -4,8 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from affinec.errors import first_few
-from affinec.formats.inputs import some
+from affinec.errors import first_few, some
 from affinec.ir.layout import Shape
 
 _TENSORS_OF_A_HEAD = 16  # at most

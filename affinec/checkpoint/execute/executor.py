@@ -16,8 +16,8 @@ from functools import partial
 
 import numpy as np
 
-from affinec.checkpoint.system import PAGE
-from affinec.checkpoint.workers import Task, Workers
+from affinec.checkpoint.execute.system import PAGE
+from affinec.checkpoint.execute.workers import Task, Workers
 from affinec.engines.table import READ, WRITE
 from affinec.geometry.blocks import Blocks, cut, dense_strides, limit_axes, merge_axes, run_lengths, sort_axes
 from affinec.geometry.columns import Bools, Ints, ceildiv, expand

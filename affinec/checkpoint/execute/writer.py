@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from affinec.checkpoint import system
-from affinec.checkpoint.system import PAGE
+from affinec.checkpoint.execute import system
+from affinec.checkpoint.execute.system import PAGE
 from affinec.errors import TransferError
 from affinec.formats.base import Output
 from affinec.geometry.columns import Ints, bounds_of, ceildiv

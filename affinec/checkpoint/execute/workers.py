@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from functools import partial
 
-from affinec.checkpoint import system
+from affinec.checkpoint.execute import system
 from affinec.cluster.host import usable_cores
 from affinec.cluster.threads import in_thread
 from affinec.lower.gather import ComputedSource, Gatherer, LoadCopier

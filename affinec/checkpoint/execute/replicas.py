@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from affinec.checkpoint.workers import TASK_BYTES, Workers
+from affinec.checkpoint.execute.workers import TASK_BYTES, Workers
 from affinec.engines.table import READ
 from affinec.formats.base import Checkpoint
 from affinec.geometry.columns import Ints, changes, ints

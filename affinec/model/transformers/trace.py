@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from affinec.ir.layout import Shape
 from affinec.layouts.builder import Axes, merged_axes, row_major
-from affinec.layouts.transformers.tensor_map import Link, TensorLinks, nested
+from affinec.model.tensor_map import Link, TensorLinks, nested
 
 _COPIES = {"clone", "contiguous", "flatten", "reshape", "to", "unflatten"}
 _JOINS = {"cat", "concat", "concatenate", "stack"}

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from affinec.checkpoint.ask_transformers import from_transformers
-from affinec.checkpoint.expected import Expected, Shapes, architecture_of, from_family
 from affinec.errors import SpecError
 from affinec.ir.dtypes import DType
 from affinec.layouts.presets.family import family_traits
 from affinec.layouts.presets.specs import Config
+from affinec.model.ask_transformers import from_transformers
+from affinec.model.expected import Expected, Shapes, architecture_of, from_family
 
 _LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d+)\.")
 

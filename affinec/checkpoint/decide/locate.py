@@ -5,9 +5,8 @@ from functools import cache
 
 import numpy as np
 
-from affinec.errors import FormatError, labelled, suggest
+from affinec.errors import FormatError, labelled, some, suggest
 from affinec.formats.base import Checkpoint
-from affinec.formats.inputs import some
 from affinec.formats.manifest import MANIFEST
 from affinec.geometry.columns import ints
 from affinec.ir.layout import Buffer, LayoutIR, Pieces
