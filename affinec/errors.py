@@ -1,7 +1,9 @@
 """The errors that users meet, as records: a code, labelled spans and one line of help."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 _EXCERPT_WIDTH = 160
@@ -49,6 +51,30 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """A line of help that names the nearest of `known`, or nothing."""
     near = difflib.get_close_matches(name, list(known), n=1)
     return f"did you mean `{near[0]}`?" if near else ""
+
+
+_keywords: ContextVar[Collection[str] | None] = ContextVar("keywords", default=None)
+
+
+@contextmanager
+def caller_keywords(keywords: Collection[str]) -> Iterator[None]:
+    """Within it, the caller has only these keywords, so `option` spells the others as the command line does."""
+    token = _keywords.set(keywords)
+    try:
+        yield
+    finally:
+        _keywords.reset(token)
+
+
+def option(keyword: str, value: str | bool | None = None) -> str:
+    """An option for a message, as its reader types it: `--to hf` on the command line, and `to='hf'` in Python."""
+    keywords = _keywords.get()
+    if keywords is None or keyword in keywords:
+        return f"`{keyword}`" if value is None else f"{keyword}={value!r}"
+    flag = "-D" if keyword == "params" else "--" + keyword.rstrip("_").replace("_", "-")
+    if not isinstance(value, str):
+        return flag
+    return f"{flag} {value}" if value.isidentifier() else f"{flag} '{value}'"
 
 
 class ModelWarning(UserWarning):

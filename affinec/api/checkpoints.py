@@ -10,8 +10,7 @@ from affinec.checkpoint.decide.layouts import Input, OptionError, PathText
 from affinec.checkpoint.decide.weights import Choices
 from affinec.checkpoint.execute.destination import Destination
 from affinec.checkpoint.execute.workers import memory_beside_caller
-from affinec.checkpoint.keywords import errors_for_caller
-from affinec.errors import expect
+from affinec.errors import expect, option
 from affinec.formats.base import PART_BYTES, OutputOptions
 from affinec.formats.registry import outputs, resolve_target
 from affinec.formats.safetensors import Safetensors
@@ -25,7 +24,6 @@ class Converted(NamedTuple):
     nbytes: int  # of the weights
 
 
-@errors_for_caller()
 def convert(
     source: PathText,
     out: PathText,
@@ -53,7 +51,7 @@ def convert(
     get None.
     """
     if (spec is None) == (to is None):
-        raise OptionError("give either --spec or --to")
+        raise OptionError(f"give either {option('spec')} or {option('to')}")
     expect("`to`", to, str | None, "a string such as 'vllm:tp=4'")
     input = Input.of(source, prefix, from_, spec, params, config)
     preset, usual_names = (Preset("hf"), "rank") if to is None else resolve_target(to)
@@ -61,7 +59,7 @@ def convert(
     if quantize is not None:
         preset = _quantizing(preset, quantize, to)
     if names not in outputs():
-        raise OptionError(f"--file-names {names!r} is not one of {', '.join(outputs())}")
+        raise OptionError(f"{option('file_names', names)} is not one of {', '.join(outputs())}")
     if names == "vllm" and to and not preset.fits_vllm_files:
         raise OptionError("vLLM reads its own files only as the vllm preset with no pp")
 
@@ -84,11 +82,13 @@ def convert(
 
 def _quantizing(preset: Preset, method: object, to: str | None) -> Preset:
     if method != "fp8":
-        raise OptionError(f"--quantize takes fp8, not {method!r}", help="no other method can be written")
+        raise OptionError(f"{option('quantize')} takes fp8, not {method!r}", help="no other method can be written")
     if to is None:
-        raise OptionError("--quantize does not go with --spec: a spec has the views `quantize` and `scales`")
+        raise OptionError(
+            f"{option('quantize')} does not go with {option('spec')}: a spec has the views `quantize` and `scales`"
+        )
     if not preset.options.get("fp8", 1):
-        raise OptionError(f"--quantize fp8 contradicts `{to}`")
+        raise OptionError(f"{option('quantize', 'fp8')} contradicts `{to}`")
     if "fp8" not in preset.known_options:
         raise OptionError(f"`{to}` has no place for FP8 scales", help="the presets hf and vllm have")
     return replace(preset, options={**preset.options, "fp8": 1})

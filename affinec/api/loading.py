@@ -20,10 +20,9 @@ from affinec.checkpoint.decide.quantized import find_quantization
 from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_ignored_scales
 from affinec.checkpoint.decide.weights import Choices, Weights
 from affinec.checkpoint.execute.workers import memory_beside_caller
-from affinec.checkpoint.keywords import errors_for_caller
 from affinec.checkpoint.load import load
 from affinec.engines.table import BlockCopies, BlockWork, BoundCopies, Copies, Engine
-from affinec.errors import AffinecError, InvalidMapError, ModelWarning, TransferError, some
+from affinec.errors import AffinecError, InvalidMapError, ModelWarning, TransferError, caller_keywords, some
 from affinec.formats.base import Checkpoint
 from affinec.geometry.columns import Ints, ints
 from affinec.ir.budget import whole_number
@@ -71,7 +70,7 @@ def load_into(
     state = LiveState(target, "target", patterns("ignore", ignore))
     state.read()
     refuse_ignored_scales(state.ignored, state, "`ignore`")
-    with errors_for_caller(("config", "prefix", "from_", "ignore")):
+    with caller_keywords(("config", "prefix", "from_", "ignore")):
         input = Input.of(checkpoint, prefix, from_, config=config)
         opened = input.open(state.config, lazy=True)
         if text := unapplied_adapter(Weights(opened.checkpoint, opened.layout)):

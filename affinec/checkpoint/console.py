@@ -5,18 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from affinec.checkpoint.execute.workers import least_memory
-from affinec.checkpoint.keywords import for_caller
 from affinec.errors import printable, some
 from affinec.formats.base import Checkpoint
 
 
 def note(text: str) -> None:
-    print(printable(f"note: {for_caller(text)}"), file=sys.stderr)
+    print(printable(f"note: {text}"), file=sys.stderr)
 
 
 def warn(text: str) -> None:
     """For what may make the result another model than the user means."""
-    print("\n".join(map(printable, f"warning: {for_caller(text)}".split("\n"))), file=sys.stderr)
+    print("\n".join(map(printable, f"warning: {text}".split("\n"))), file=sys.stderr)
 
 
 def note_limits(checkpoint: Checkpoint, memory: int) -> None:

@@ -29,7 +29,7 @@ from affinec.checkpoint.sidecars import config_bytes, find_sidecars, main_dtype,
 from affinec.cluster.agreement import ALONE, all_or_none, connected
 from affinec.cluster.control import Control
 from affinec.cluster.launch import torchrun_group, torchrun_rank
-from affinec.errors import FormatError, TransferError
+from affinec.errors import FormatError, TransferError, option
 from affinec.files.model_config import CONFIG
 from affinec.formats.base import Output, OutputFile, OutputOptions
 from affinec.formats.inputs import InputFile
@@ -147,7 +147,7 @@ class Conversion:
                 raise FormatError(
                     describe_conflicts(found),
                     help="check that the layout is the one that the files were saved in, and that they are of one "
-                    "step; --allow-mismatch takes the first of the two",
+                    f"step; {option('allow_mismatch', True)} takes the first of the two",
                 )
         if found:
             warn(f"{describe_conflicts(found)}\nof each two, the first is taken")
@@ -163,7 +163,7 @@ class Conversion:
                 control.tick()  # raises if another process has failed
                 progress(done)
 
-            help = "choose a wider dtype, or leave the tensor as it is with --keep-dtype"
+            help = f"choose a wider dtype, or leave the tensor as it is with {option('keep_dtype')}"
             guard = None if self._choices.dtype is None else OverflowGuard(LoadCopier(), self._plan.tensors, help)
             workers = Workers(self._checkpoint, threads, window, tick, guard)
             for group in groups:

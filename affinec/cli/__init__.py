@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from affinec.errors import AffinecError, printable
+from affinec.errors import AffinecError, caller_keywords, printable
 
 COMMANDS = ("check", "compile", "inspect", "run", "convert", "spec", "checksum", "calibrate", "doctor")
 
@@ -45,7 +45,8 @@ def main(arguments: list[str] | None = None) -> None:
     for name in [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS:
         app.command(name)(import_module(f"affinec.cli.{name}").command)
     try:
-        app(arguments, prog_name="affinec")
+        with caller_keywords(()):
+            app(arguments, prog_name="affinec")
     except AffinecError as error:
         sys.exit(f"error[{error.code}]: {error}")
     except BrokenPipeError:

@@ -33,11 +33,9 @@ MemoryBound = Annotated[
 @contextmanager
 def wrong_options_as_usage() -> Iterator[None]:
     from affinec.checkpoint.decide.layouts import OptionError
-    from affinec.checkpoint.keywords import on_command_line
 
     try:
-        with on_command_line():
-            yield
+        yield
     except OptionError as error:
         raise typer.BadParameter("; ".join(filter(None, [error.message, error.help]))) from None
 

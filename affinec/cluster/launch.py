@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
 from affinec.cluster.agreement import connected
-from affinec.errors import AffinecError, LimitError, TransferError
+from affinec.errors import AffinecError, LimitError, TransferError, option
 
 T = TypeVar("T")
 
@@ -38,7 +38,9 @@ def torchrun_group() -> Iterator[Any]:
     try:
         dist.init_process_group("gloo")
     except (RuntimeError, ValueError) as fault:
-        raise TransferError(f"cannot join the other processes: {fault}", help="pass --local to work alone") from None
+        raise TransferError(
+            f"cannot join the other processes: {fault}", help=f"pass {option('local', True)} to work alone"
+        ) from None
     try:
         yield dist.group.WORLD
     finally:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from affinec.errors import FormatError, LimitError, TransferError, some
+from affinec.errors import FormatError, LimitError, TransferError, option, some
 from affinec.files.model_config import CONFIG, read_config
 from affinec.files.text import read_json, unique_keys
 from affinec.formats.base import Checkpoint, Output, OutputFile, OutputOptions, file_parts
@@ -129,7 +129,9 @@ def make_header(tensors: Iterable[tuple[str, DType, Shape]], metadata: Mapping[s
         if name == _METADATA:
             raise FormatError(f"a safetensors file cannot hold a buffer named `{name}`")
         if dtype not in _CODES:
-            raise FormatError(f"`{name}` is {dtype}, for which safetensors has no code", help="--to dcp can hold it")
+            raise FormatError(
+                f"`{name}` is {dtype}, for which safetensors has no code", help=f"{option('to', 'dcp')} can hold it"
+            )
         start, end = end, end + math.prod(shape) * dtype.size
         if dtype in _PACKED_BITS:
             shape = _rescaled(name, shape, 8, _PACKED_BITS[dtype])

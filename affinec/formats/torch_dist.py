@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
-from affinec.errors import FormatError, TransferError
+from affinec.errors import FormatError, TransferError, option
 from affinec.formats.archives import Archive, value_archive
 from affinec.formats.dcp import DistributedCheckpoint
 from affinec.formats.dcp_output import DcpEntry, DcpOutput
@@ -56,7 +56,7 @@ class TorchDistOutput(DcpOutput):
     def arrange(self) -> dict[str, DcpEntry]:
         if EMBEDDING not in self.forms:
             message = f"layout `{self.layout.name}` has no `{EMBEDDING}`, so it is no model of Megatron's"
-            raise TransferError(message, help=f"use --to {self.options.file_names}")
+            raise TransferError(message, help=f"use {option('to', self.options.file_names)}")
         buffers = {new: old for old, new in engine_names(self.forms).items()}
         layers = by_layer(buffers)
         decoder = [layer for layer in layers if layer.startswith(_LAYERS)]

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import ClassVar
 
-from affinec.errors import FormatError, some
+from affinec.errors import FormatError, option, some
 from affinec.formats.dcp import DistributedCheckpoint
 from affinec.formats.dcp_output import METADATA, DcpEntry, DcpOutput
 from affinec.formats.inputs import InputFiles
@@ -59,7 +59,8 @@ class Torchtitan(DistributedCheckpoint):
         if unknown := [name for name in names if not _KNOWN.fullmatch(name)]:
             raise FormatError(
                 f"{self.path} is a checkpoint of torchtitan with tensors that affinec does not read: {some(unknown)}",
-                help="it reads Llama and Qwen3 as torchtitan 0.2 names them; --prefix '' gives the entries as they are",
+                help=f"it reads Llama and Qwen3 as torchtitan 0.2 names them; "
+                f"{option('prefix', '')} gives the entries as they are",
             )
         self.preset = "torchtitan"
         return names

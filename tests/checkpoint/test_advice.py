@@ -9,7 +9,6 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 import affinec
-from affinec.checkpoint.keywords import for_caller
 from tests.checkpoint.models import (
     EMBEDDING,
     HEAD,
@@ -166,9 +165,9 @@ def test_messages_name_what_the_user_typed(tmp_path):
     with pytest.raises(affinec.FormatError, match=r"`vllm:tp=2` has no place.* ignore='extra'"):
         affinec.convert(source, tmp_path / "out", to="vllm:tp=2")
     assert "`dcp` has no option `tp`" in run("convert", source, tmp_path / "out", "--to", "dcp:tp=2")
-    assert (
-        for_caller("models--to--x: pass --force, --to hf or -D")
-        == "models--to--x: pass force=True, to='hf' or `params`"
-    )
+    taken = hf_folder(tmp_path / "a --force b", None, {})  # a path is the user's text, and no option
+    with pytest.raises(affinec.TransferError, match="a --force b exists\nhelp: pass force=True"):
+        affinec.convert(source, taken, to="hf")
+    assert "pass --force to" in run("convert", source, taken, "--to", "hf")
     with pytest.raises(affinec.InvalidMapError, match="to_empty"):
         affinec.load_into(source, {"extra": torch.ones(1, device="meta")})

@@ -1,7 +1,7 @@
 """What to tell a user whose weights are not the model that was meant, or will not load as one."""
 
 from affinec.checkpoint.decide.weights import Weights
-from affinec.errors import FormatError, some
+from affinec.errors import FormatError, option, some
 from affinec.files.model_config import CONFIG
 from affinec.layouts.presets.specs import Preset
 from affinec.model.mismatch import Mismatch
@@ -29,7 +29,7 @@ def remedy(weights: Weights, mismatch: Mismatch) -> str:
         return f"the weights have a PEFT adapter among them; {_MERGE} first"
     wanted = mismatch.missing[0]
     if starts := [name.removesuffix(wanted) for name in weights.tensors if name.endswith(f".{wanted}")]:
-        options = (f"--prefix '{weights.checkpoint.model_prefix}{start}'" for start in starts[:3])
+        options = (option("prefix", weights.checkpoint.model_prefix + start) for start in starts[:3])
         return f"the names have a prefix; choose the model with {' or '.join(options)}"
     if weights.expected and mismatch.only_heads_differ(weights.expected.base_model):
         return "if the model has another head, such as a classifier's, name its class in `architectures` of the config"
@@ -48,8 +48,8 @@ def advise_on_output(weights: Weights, file_names: str, to: Preset | None) -> We
     if not weights.config:
         text = f"{path} has no {CONFIG}, so the tensors are not checked, and keep their names"
         text += "; from_pretrained needs one in the output" if file_names == "hf" else ""
-        return weights.noting(f"{text}. Give it with --config")
+        return weights.noting(f"{text}. Give it with {option('config')}")
     if file_names == "dcp" and expected and expected.differs_in_memory and not to.follows_memory:
         text = "transformers has other names for these tensors in memory, so dcp.load cannot fill its model from them"
-        return weights.noting(f"{text}; use affinec.load_into, or write --to 'dcp:stacked=1'")
+        return weights.noting(f"{text}; use affinec.load_into, or write {option('to', 'dcp:stacked=1')}")
     return weights

@@ -22,7 +22,7 @@ from affinec.checkpoint.decide.ties import merged, unequal
 from affinec.checkpoint.decide.unscaled import check_read_values
 from affinec.checkpoint.decide.weights import Choices, Weights
 from affinec.checkpoint.execute.workers import Workers, share_memory
-from affinec.errors import FormatError, some
+from affinec.errors import FormatError, option, some
 from affinec.formats.safetensors import Safetensors
 from affinec.ir.dtypes import FLOAT_BITS, DType, holds
 from affinec.ir.layout import LayoutIR
@@ -42,7 +42,9 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
     if to is None:
         assert opened.target
         if choices.ignore:
-            raise OptionError("--ignore does not go with --spec: a spec leaves a tensor behind with `drop`")
+            raise OptionError(
+                f"{option('ignore')} does not go with {option('spec')}: a spec leaves a tensor behind with `drop`"
+            )
         if choices.dtype is not None:  # only to learn what the model keeps in f32
             weights = replace(weights, expected=identify(weights, choices.dtype).expected)
         weights = choose_kept(weights, choices, quantizes=False)
@@ -75,9 +77,11 @@ def check_quantization(weights: Weights, to: Preset | None, dtype: DType | None)
     if (quantization := weights.quantization) is None:
         return
     if dtype is not None:
-        raise quantization.refusal(f"cast to {dtype}", "copy it with no --dtype, or start from the unquantized model")
+        raise quantization.refusal(
+            f"cast to {dtype}", f"copy it with no {option('dtype')}, or start from the unquantized model"
+        )
     if to is not None and to.cuts_by_role:
-        help = "copy it with --to hf, describe its tensors in a spec, or start from the unquantized model"
+        help = f"copy it with {option('to', 'hf')}, describe its tensors in a spec, or start from the unquantized model"
         raise quantization.refusal(f"cut for `{to}`", help)
 
 
@@ -133,15 +137,15 @@ def check_against_config(weights: Weights, to: Preset, choices: Choices) -> Weig
     # A family that the user names has the last word, and the preset checks the weights against it.
     binding = expected.certain and not choices.allow_mismatch and "family" not in to.options
     if binding and expected.mismatch.harmful and not is_plain_copy(weights, to):
-        help = "name the model's own config with --config"
-        help += ", or leave tensors behind with --ignore" if expected.mismatch.further else ""
-        help += "" if to.cuts_by_role else "; --allow-mismatch writes the weights as they are"
+        help = f"name the model's own config with {option('config')}"
+        help += f", or leave tensors behind with {option('ignore')}" if expected.mismatch.further else ""
+        help += "" if to.cuts_by_role else f"; {option('allow_mismatch', True)} writes the weights as they are"
         raise FormatError(text, help=remedy(weights, expected.mismatch) or help)
     if binding and to.cuts_by_role:
         surplus = {name for name in expected.mismatch.surplus if not is_other_head(name)}
         if stored := [name for name in expected.stored if surplus.intersection(expected.names(name))]:
             raise FormatError(
-                text, help=f"`{to}` has no place for them; leave them behind, as with --ignore '{stored[0]}'"
+                text, help=f"`{to}` has no place for them; leave them behind, as with {option('ignore', stored[0])}"
             )
     return weights.warning(text + "\n  a loader will refuse them, or make another model" * expected.mismatch.harmful)
 
@@ -156,7 +160,9 @@ def check_integers(weights: Weights, choices: Choices) -> Weights:
         return weights
     text = f"{weights.checkpoint.path} has integers with no scales where the model has floating weights: {some(found)}"
     if choices.dtype is not None and expected.certain and not choices.allow_mismatch:
-        raise FormatError(text, help="start from the unquantized model; --allow-mismatch leaves them as they are")
+        raise FormatError(
+            text, help=f"start from the unquantized model; {option('allow_mismatch', True)} leaves them as they are"
+        )
     return weights.warning(text)
 
 
@@ -243,15 +249,16 @@ def choose_kept(weights: Weights, choices: Choices, quantizes: bool) -> Weights:
     """Finds the tensors that the cast must leave as they are."""
     if (dtype := choices.dtype) is None:
         if choices.keep_dtype and not quantizes:
-            raise OptionError("--keep-dtype is for --dtype and --quantize")
+            raise OptionError(f"{option('keep_dtype')} is for {option('dtype')} and {option('quantize')}")
         return weights
-    asked = matching(choices.keep_dtype, weights.tensors, "--keep-dtype")
+    asked = matching(choices.keep_dtype, weights.tensors, option("keep_dtype"))
     expected = weights.expected
     listed = {n for n in weights.tensors if expected and not expected.kept_in_f32.isdisjoint([n, *expected.names(n)])}
     if kept := kept_tensors(weights.tensors, dtype, listed):
         weights = weights.noting(f"not cast to {dtype}, because they need their precision: {some(kept)}")
     if dtype.size == 1 and any(own in FLOAT_BITS and own != dtype for own, _ in weights.tensors.values()):
         weights = weights.warning(
-            f"--dtype {dtype} rounds each value on its own and writes no scales; loaders expect --quantize fp8"
+            f"{option('dtype', str(dtype))} rounds each value on its own and writes no scales; "
+            f"loaders expect {option('quantize', 'fp8')}"
         )
     return replace(weights, kept=frozenset(asked.union(kept)))

@@ -8,7 +8,7 @@ from affinec.checkpoint.decide.layouts import OptionError
 from affinec.checkpoint.decide.quantized import configured_method
 from affinec.checkpoint.decide.unscaled import refuse_ignored_scales, require_scales
 from affinec.checkpoint.decide.weights import Weights
-from affinec.errors import FormatError, some
+from affinec.errors import FormatError, option, some
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.fp8 import (
@@ -31,10 +31,10 @@ from affinec.layouts.presets.specs import Config, Preset, tensors_of
 def leaving_ignored(weights: Weights, patterns: Sequence[str]) -> Weights:
     """Patterns match the names that files have. Scales are left behind with their values, and never without."""
     stored = tensors_of(under_file_names(weights.layout)) if patterns else {}
-    ignored = matching(patterns, stored, "--ignore")
-    refuse_ignored_scales(ignored, stored, "--ignore")
+    ignored = matching(patterns, stored, option("ignore"))
+    refuse_ignored_scales(ignored, stored, option("ignore"))
     ignored |= {name + SCALES for name in ignored if name + SCALES in stored}
-    return weights.leaving(sorted(ignored), "match --ignore")
+    return weights.leaving(sorted(ignored), f"match {option('ignore')}")
 
 
 def read_fp8(weights: Weights, to: Preset | None, dtype: DType | None) -> Weights:
@@ -66,12 +66,16 @@ def choose_fp8(weights: Weights, to: Preset, dtype: DType | None) -> tuple[Weigh
     wanted = bool(to.options.get("fp8", stored and dtype is None))
     if "fp8" not in to.known_options:
         if wanted:
-            raise FormatError(f"the checkpoint is FP8, and `{to}` has no place for scales", help="add --dtype bf16")
+            raise FormatError(
+                f"the checkpoint is FP8, and `{to}` has no place for scales", help=f"add {option('dtype', 'bf16')}"
+            )
         return weights, to
     if not wanted:
         return weights, replace(to, options={**to.options, "fp8": 0})
     if dtype is not None and dtype.size == 1:
-        raise OptionError(f"--quantize fp8 does not go with --dtype {dtype}, which is for the other tensors")
+        raise OptionError(
+            f"{option('quantize', 'fp8')} does not go with {option('dtype', str(dtype))}, the other tensors' type"
+        )
     if weights.quantization:
         raise weights.quantization.refusal("quantized again", "start from the unquantized model")
     if weights.is_adapter:
@@ -83,14 +87,16 @@ def choose_fp8(weights: Weights, to: Preset, dtype: DType | None) -> tuple[Weigh
 
 def keep_forms(weights: Weights, to: Preset, patterns: Sequence[str]) -> tuple[Preset, set[str]]:
     """A tensor that --keep-dtype names is neither quantized nor dequantized. Returns those that stay FP8 too."""
-    kept, stored = matching(patterns, weights.tensors, "--keep-dtype"), set(quantized_in(weights.layout))
+    kept, stored = matching(patterns, weights.tensors, option("keep_dtype")), set(quantized_in(weights.layout))
     options, plain = to.options, kept - stored
     if not options.get("fp8"):
         stored &= kept
         if not stored:
             return to, stored
         if "fp8" not in to.known_options or not (settings := settings_of(weights.layout)):
-            raise FormatError(f"--keep-dtype keeps {some(sorted(stored))} in FP8, and `{to}` has no place for scales")
+            raise FormatError(
+                f"{option('keep_dtype')} keeps {some(sorted(stored))} in FP8, and `{to}` has no place for scales"
+            )
         options, plain = {**options, **options_of(settings)}, weights.tensors.keys() - stored
     listed = options.get("unquantized", [])
     assert isinstance(listed, list)
@@ -108,7 +114,7 @@ def check_fp8_target(target: LayoutIR, to: Preset, stay_fp8: set[str]) -> None:
     held = {part.tensor for buffer in target.buffers for part in buffer.parts}
     if unknown := sorted(stay_fp8 & held):
         message = f"the checkpoint has {some(unknown)} in FP8, and `{to.name}` knows no scales for them"
-        raise FormatError(message, help="add --dtype bf16 to dequantize all, or write a spec")
+        raise FormatError(message, help=f"add {option('dtype', 'bf16')} to dequantize all, or write a spec")
 
 
 def config_for(weights: Weights, target: LayoutIR, original: Config) -> Weights:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from affinec.checkpoint.decide.locate import locate
-from affinec.errors import AffinecError, FormatError, SpecError, expect
+from affinec.errors import AffinecError, FormatError, SpecError, expect, option
 from affinec.files.model_config import CONFIG, read_config
 from affinec.files.paths import local_path
 from affinec.files.text import read_text
@@ -63,9 +63,9 @@ class Input(NamedTuple):
         expect("a path", path, str | os.PathLike, "a string or a Path")
         expect("`prefix`", prefix, str | None, "a string")
         if spec is not None and from_ is not None:
-            raise OptionError("--from does not go with --spec: a spec has its own source layout")
+            raise OptionError(f"{option('from_')} does not go with {option('spec')}: a spec has its own source layout")
         if spec is None and params:
-            raise OptionError("-D is for --spec; a preset takes its options as in vllm:tp=4")
+            raise OptionError(f"{option('params')} is for {option('spec')}; a preset takes its options as in vllm:tp=4")
         preset, spec = None if from_ is None else Preset.parse(from_), None if spec is None else local_path(spec)
         if isinstance(config, str | os.PathLike):
             return Input(Path(path), prefix, preset, spec, params or {}, fetch(config, weights=False), None)
@@ -119,7 +119,7 @@ def tensors_in(checkpoint: Checkpoint) -> dict[str, tuple[DType, Shape]]:
     if checkpoint.ranks != [0]:
         raise FormatError(
             f"{checkpoint.path} has the files of several ranks and no manifest, so its layout is unknown",
-            help="give it with --from PRESET or --spec SPEC",
+            help=f"give it with {option('from_', 'PRESET')} or {option('spec', 'SPEC')}",
         )
     return checkpoint.forms(0)
 
@@ -152,7 +152,9 @@ def as_stored(layout: LayoutIR) -> LayoutIR:
 def require_config(checkpoint: Checkpoint, config: Config, preset: Preset) -> None:
     """Only a preset that cuts by heads needs one."""
     if not config and preset.cuts_by_heads and "head_dim" not in preset.options:
-        raise FormatError(f"{checkpoint.folder} has no {CONFIG}, which `{preset}` needs", help="give it with --config")
+        raise FormatError(
+            f"{checkpoint.folder} has no {CONFIG}, which `{preset}` needs", help=f"give it with {option('config')}"
+        )
 
 
 def source_layout(checkpoint: Checkpoint, preset: Preset | None, config: Config) -> LayoutIR:
@@ -160,7 +162,10 @@ def source_layout(checkpoint: Checkpoint, preset: Preset | None, config: Config)
     manifest = checkpoint.manifest
     if preset is None and checkpoint.layout:
         if manifest and checkpoint.prefix:
-            raise FormatError(f"--prefix cannot cut down the layout of {checkpoint.path}", help="give --from or --spec")
+            raise FormatError(
+                f"{option('prefix')} cannot cut down the layout of {checkpoint.path}",
+                help=f"give {option('from_')} or {option('spec')}",
+            )
         return as_stored(checkpoint.layout)
     if preset is None and checkpoint.preset:
         preset = Preset.parse(checkpoint.preset)

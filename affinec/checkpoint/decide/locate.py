@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from affinec.errors import FormatError, labelled, some, suggest
+from affinec.errors import FormatError, labelled, option, some, suggest
 from affinec.formats.base import Checkpoint
 from affinec.formats.manifest import MANIFEST
 from affinec.geometry.columns import ints
@@ -94,7 +94,7 @@ def _check_against_manifest(checkpoint: Checkpoint, layout: LayoutIR) -> None:
                         f"`{buffer.name}` on rank {rank} holds other elements in layout `{layout.name}` than in "
                         f"`{preset or recorded.name}`, which {path} records",
                         labelled(buffer.span),
-                        "describe the files as they were written; without --from, the manifest does",
+                        f"describe the files as they were written; without {option('from_')}, the manifest does",
                     )
 
 

@@ -21,7 +21,7 @@ from pathlib import Path
 from affinec.checkpoint.execute import system
 from affinec.checkpoint.execute.writer import FileWriter, writing
 from affinec.checkpoint.sidecars import MODEL_FILES
-from affinec.errors import TransferError, some
+from affinec.errors import TransferError, option, some
 from affinec.files.model_config import CHAT_TEMPLATES, CONFIG, is_side_folder
 from affinec.files.paths import local_path
 from affinec.formats import registry
@@ -101,10 +101,11 @@ class Destination:
     def _check_replaceable(self) -> None:
         if not os.path.lexists(self._real):
             return
-        elsewhere = "remove it yourself, or write the output somewhere else"
+        elsewhere, force = "remove it yourself, or write the output somewhere else", option("force", True)
         if not self._real.is_dir():
             raise TransferError(
-                f"{self.path} exists and is not a folder; even --force does not replace it", help=elsewhere
+                f"{self.path} exists and is not a folder; even {force} does not replace it",
+                help=elsewhere,
             )
         if os.path.ismount(self._real):
             raise TransferError(f"{self.path} is a mount point and cannot be replaced", help="name a folder inside it")
@@ -114,15 +115,16 @@ class Destination:
         folders = [name for name in folders if not is_side_folder(name, is_model)]
         if folders:
             message = (
-                f"{self.path} exists and has folders of its own; even --force does not replace it: {some(folders)}"
+                f"{self.path} exists and has folders of its own; even {force} does not replace it: {some(folders)}"
             )
             raise TransferError(message, help=elsewhere)
         if strays := sorted(set(filter(_WEIGHTS.fullmatch, names)) - _checkpoint_files(self._real)):
-            message = f"{self.path} has weights that --force does not delete, and that could pass for the new ones"
+            message = f"{self.path} has weights that {force} does not delete, and that could pass for the new ones"
             raise TransferError(f"{message}: {some(strays)}", help="move them, or write the output somewhere else")
         if names and not self._force:
             raise TransferError(
-                f"{self.path} exists", help="pass --force to replace any checkpoint in it; other files stay"
+                f"{self.path} exists",
+                help=f"pass {force} to replace any checkpoint in it; other files stay",
             )
 
     @contextmanager

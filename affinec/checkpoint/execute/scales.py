@@ -14,7 +14,7 @@ from affinec.checkpoint.execute.executor import in_tasks
 from affinec.checkpoint.execute.overflow import LIMITS
 from affinec.checkpoint.execute.workers import Workers
 from affinec.engines.table import STORED_SCALE, WANTED_SCALE, BlockWork
-from affinec.errors import TransferError
+from affinec.errors import TransferError, option
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import Ints, expand, ints
 from affinec.ir.dtypes import DType
@@ -142,7 +142,7 @@ def _refuse_to_spoil(scales: Tensor) -> NoReturn:
     raise TransferError(
         f"`{scales.base}` has a NaN or an infinity as {scales.derived.quantization.dtype}, "
         "and quantizing would turn its whole block into NaN",
-        help="mend the weights, or leave the tensor unquantized with --keep-dtype",
+        help=f"mend the weights, or leave the tensor unquantized with {option('keep_dtype')}",
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from affinec.errors import InvalidMapError, SpecError, suggest
+from affinec.errors import InvalidMapError, SpecError, option, suggest
 from affinec.ir.dtypes import FLOAT_BITS
 from affinec.ir.layout import MAX_BYTES, quantized_forms
 from affinec.ir.quantization import BlockQuantization
@@ -207,7 +207,9 @@ class Calls(Expressions):
             lacks = (
                 f"the config has no `{name}`" if self.config else f"`{name}` is read from a config, and there is none"
             )
-            raise SpecError(lacks, help=suggest(name, self.config) if self.config else "give one with --config")
+            raise SpecError(
+                lacks, help=suggest(name, self.config) if self.config else f"give one with {option('config')}"
+            )
         return self.evaluate(default)
 
     def _call_outer(self, name: Node, default: Node) -> Any:

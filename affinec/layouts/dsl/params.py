@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from affinec.errors import LimitError, SpecError, suggest
+from affinec.errors import LimitError, SpecError, option, suggest
 from affinec.layouts.dsl.config import ModelConfig, config_value, from_json
 from affinec.layouts.dsl.functions import Functions
 from affinec.layouts.dsl.limits import MAX_INTEGER_BITS
@@ -118,7 +118,11 @@ class ParamValues(Functions):
             return given
         if value is None:
             lacks = f"the config has no `{word}`" if self.config else f"param `{word}` has no value"
-            raise SpecError(lacks, name.at(), help=f"give it with -D {word}=..., or in the file that --config names")
+            raise SpecError(
+                lacks,
+                name.at(),
+                help=f"give it as {word}=... with {option('params')}, or in the file that {option('config')} names",
+            )
         return value
 
     def _overridden(self, name: str, value: Any, overrides: Mapping[str, Any], as_text: bool) -> Any:
