@@ -37,6 +37,7 @@ def convert(
     keep_dtype: Sequence[str] = (),
     ignore: Sequence[str] = (),
     allow_mismatch: bool = False,
+    base_only: bool = False,
     config: object = None,
     prefix: str | None = None,
     file_names: str | None = None,
@@ -68,7 +69,14 @@ def convert(
     to_safetensors = names in Safetensors.outputs
     request = conversion.Request(
         None if to is None else replace(layout, as_typed=to),
-        Choices(cast, patterns("keep_dtype", keep_dtype), patterns("ignore", ignore), allow_mismatch, to_safetensors),
+        Choices(
+            cast,
+            patterns("keep_dtype", keep_dtype),
+            patterns("ignore", ignore),
+            allow_mismatch,
+            to_safetensors,
+            base_only,
+        ),
         OutputOptions(names, part_bytes, to and str(preset)),
         memory_beside_caller() if memory is None else bytes_of(memory),
         alone=local,

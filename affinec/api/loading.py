@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from affinec.api.checkpoints import patterns, without_dtype
-from affinec.checkpoint.decide.advice import unapplied_adapter
 from affinec.checkpoint.decide.conversion import read_weights
 from affinec.checkpoint.decide.fp8 import read_fp8
 from affinec.checkpoint.decide.layouts import Input, Opened, PathText
+from affinec.checkpoint.decide.output_files import refuse_unapplied_adapter
 from affinec.checkpoint.decide.pairing import pair
 from affinec.checkpoint.decide.quantized import find_quantization
 from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_ignored_scales
@@ -54,6 +54,7 @@ def load_into(
     device: torch.device | str | None = None,
     strict: bool | None = None,
     ignore: Sequence[str] = (),
+    base_only: bool = False,
     config: object = None,
     prefix: str | None = None,
     from_: str | None = None,
@@ -70,11 +71,12 @@ def load_into(
     state = LiveState(target, "target", patterns("ignore", ignore))
     state.read()
     refuse_ignored_scales(state.ignored, state, "`ignore`")
-    with caller_keywords(("config", "prefix", "from_", "ignore")):
+    with caller_keywords(("config", "prefix", "from_", "ignore", "base_only")):
         input = Input.of(checkpoint, prefix, from_, config=config)
         opened = input.open(state.config, lazy=True)
-        if text := unapplied_adapter(Weights(opened.checkpoint, opened.layout)):
-            warnings.warn(text, ModelWarning, stacklevel=2)
+        if not base_only:
+            stored = Weights(opened.checkpoint, opened.layout)
+            refuse_unapplied_adapter(stored, "`load_into` does not apply it")
         if preset is not None:
             with input.naming_config(opened.checkpoint):
                 _load_preset(opened, state, replace(Preset.parse(preset), as_typed=preset), rank, device)

@@ -15,6 +15,7 @@ from affinec.checkpoint.console import note, note_limits, progress_bar, warn
 from affinec.checkpoint.decide.advice import advise_on_output
 from affinec.checkpoint.decide.conversion import check_spec_buffers, read_weights
 from affinec.checkpoint.decide.layouts import Input
+from affinec.checkpoint.decide.output_files import output_contents, refuse_unapplied_adapter
 from affinec.checkpoint.decide.ties import tied_buffers
 from affinec.checkpoint.decide.weights import Choices, Weights
 from affinec.checkpoint.execute import system
@@ -25,12 +26,10 @@ from affinec.checkpoint.execute.replicas import describe_conflicts, differing, r
 from affinec.checkpoint.execute.scales import ScaledLowering
 from affinec.checkpoint.execute.workers import Workers, share_memory
 from affinec.checkpoint.execute.writer import FileWriter, OutputFiles, writing
-from affinec.checkpoint.sidecars import config_bytes, find_sidecars, main_dtype, with_dtype
 from affinec.cluster.agreement import ALONE, all_or_none, connected
 from affinec.cluster.control import Control
 from affinec.cluster.launch import torchrun_group, torchrun_rank
 from affinec.errors import FormatError, TransferError, option
-from affinec.files.model_config import CONFIG
 from affinec.formats.base import Output, OutputFile, OutputOptions
 from affinec.formats.inputs import InputFile
 from affinec.formats.registry import outputs
@@ -67,6 +66,9 @@ def convert(input: Input, destination: Destination, request: Request) -> Output 
         with all_or_none(control):
             opened = input.open()
             destination.check(filter(None, [input.path, input.spec, input.config_path]))
+            if not request.choices.base_only and (request.options.file_names != "hf" or input.prefix):
+                stored = Weights(opened.checkpoint, opened.layout)
+                refuse_unapplied_adapter(stored, "no loader of this output would apply it")
             with input.naming_config(opened.checkpoint):
                 weights, target = read_weights(opened, request.to, request.choices, request.memory)
             if request.to is None and request.options.file_names == "hf" and target.size == 1:
@@ -91,23 +93,14 @@ class Conversion:
     ) -> None:
         self._checkpoint = checkpoint = weights.checkpoint
         self._plan, self._choices = plan_transfers(source=weights.layout, target=target), choices
-        sidecars = find_sidecars(checkpoint.config_folder, config_path, checkpoint.files.by_path)
-        config = {key: value for key, value in weights.config.items() if key != "transformers_weights"}  # a file's name
-        dtype = main_dtype(target)
-        # transformers builds no model in an 8-bit type.
-        if config and dtype is not None and dtype.size > 1 and dtype != main_dtype(weights.layout):
-            config = with_dtype(config, dtype)
-        if weights.is_adapter and options.file_names == "hf":
-            options = options._replace(file_names="adapter")
+        options, copied, self._written = output_contents(weights, target, options, config_path, choices.base_only)
         options = options._replace(tied=tied_buffers(weights, target))
         self.output = outputs()[options.file_names](target, options)
         self._files = OutputFiles(self.output)
         self._lowering = ScaledLowering(self._plan, checkpoint, self._files, LoadCopier())
 
-        self._copied = {name: checkpoint.files.add(path) for name, path in sidecars.items()}
-        self._written: dict[str, bytes] = {}  # in order: what makes the folder look complete comes last
-        if self._copied.pop(CONFIG, None) or config:
-            self._written[CONFIG] = config_bytes(config, sidecars.get(CONFIG))
+        self._copied = {name: checkpoint.files.add(path) for name, path in copied.items()}
+        # In order: what makes the folder look complete comes last.
         self._written |= self.output.index_files([name for names in checkpoint.left_out.values() for name in names])
         for name in [*self._written, *(file.name for file in self.output.files)]:
             self._copied.pop(name, None)
@@ -120,7 +113,8 @@ class Conversion:
             with all_or_none(control):
                 if control.process == 0:
                     destination.check([self._checkpoint.path, *self._checkpoint.files.by_path])
-                    stack.enter_context(destination.building(sum(file.size for file in self.output.files)))
+                    names = [*(file.name for file in self.output.files), *self._copied, *self._written]
+                    stack.enter_context(destination.building(sum(file.size for file in self.output.files), names))
             # Not under `all_or_none`, where the others would hear of a failure only after all their own work.
             with control.busy():
                 self._fill_share(destination, control, threads, window)

@@ -79,6 +79,9 @@ def command(
     allow_mismatch: Annotated[
         bool, typer.Option("--allow-mismatch", help="Only warn if weights differ from their config or their replicas.")
     ] = False,
+    base_only: Annotated[
+        bool, typer.Option("--base-only", help="Leave behind the adapters that lie beside the model.")
+    ] = False,
     config: Config = None,
     prefix: Prefix = None,
     file_names: Annotated[
@@ -110,6 +113,7 @@ def command(
             keep_dtype=keep_dtype or (),
             ignore=ignore or (),
             allow_mismatch=allow_mismatch,
+            base_only=base_only,
             config=config,
             prefix=prefix,
             file_names=file_names,

@@ -8,7 +8,7 @@ from affinec.errors import FormatError
 from affinec.files.paths import local_path
 from affinec.files.text import read_json
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 CHAT_TEMPLATES = "additional_chat_templates"
 
 _SIDE_FOLDER = re.compile(r".*tokenizer|language_model|speaker_embeddings|[0-9]_.*")

@@ -24,6 +24,9 @@ class OutputOptions(NamedTuple):
     part_bytes: int = PART_BYTES  # where a format that has parts starts another file
     preset: str | None = None  # that the layout came from
     tied: Mapping[str, str] = {}  # each name that the model ties to another, and that other
+    stem: str = "model"  # how the names of Hugging Face's files start
+    always_index: bool = False  # whether one such file gets an index too
+    header_metadata: Mapping[str, str] = {}  # of the input
 
 
 class OutputFile(NamedTuple):
@@ -108,6 +111,8 @@ class Checkpoint(AddressSpace):
         self.model_prefix = self.prefix  # what is taken off the stored names: given, or found by `select_model`
         self.has_model = True  # False if a model was looked for, and there is only a trainer's state
         self.config_folder = self.folder  # where the config and the tokenizer are, if the checkpoint has them
+        self.side_weights: dict[str, Path] = {}  # files beside the model that are no part of it, by relative names
+        self.header_metadata: dict[str, str] = {}  # what the safetensors that were read say of the model
         self.files = InputFiles()  # every file is read through this, which gives it addresses and notices a change
         self.chunked = ChunkedTensors()  # gives addresses to tensors that are not one run of one file
         self.ranks = [0]  # those that have files

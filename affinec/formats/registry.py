@@ -13,7 +13,8 @@ from affinec.formats.deepspeed import Zero
 from affinec.formats.hub import fetch
 from affinec.formats.mp_rank import MpRank
 from affinec.formats.safetensors import Safetensors
-from affinec.formats.steps import config_folder, inner_folder, steps_in
+from affinec.formats.side_weights import find_side_weights
+from affinec.formats.steps import Search, config_folder
 from affinec.formats.torch_dist import TorchDist
 from affinec.formats.torch_save import TorchSave
 from affinec.formats.torchtitan import Torchtitan
@@ -29,8 +30,6 @@ FORMATS: list[type[Checkpoint]] = [
 
 _BEHIND_SAFETENSORS = (Zero, VerlFsdp, MpRank)
 """A model's safetensors among their files were exported from those, or written over them with `--force`."""
-
-_MAX_NESTING = 8
 
 
 def format_of(path: Path) -> type[Checkpoint] | None:
@@ -78,20 +77,17 @@ def _open(path: Path, prefix: str | None) -> Checkpoint:
     """Goes down from the folder of a run to that of its latest step's model."""
     if not path.is_dir():
         refuse_unsupported(path)
-    other_steps: dict[str, list[str]] = {}
-    for _ in range(_MAX_NESTING):
-        if format := format_of(path):
-            checkpoint = format(path, prefix)
-            checkpoint.config_folder = config_folder(checkpoint.folder)
-            for step, others in other_steps.items():
-                checkpoint.leave_out(f"are other steps than `{step}`", others)
-            return checkpoint
-        if (inner := inner_folder(path)) is None:
-            break
-        other_steps[inner.name] = [step.name for step in steps_in(path) if not step.samefile(inner)]
-        path = inner
-    refuse_unsupported(path)
-    raise _no_checkpoint(path, "; or give the folder of another step" if any(other_steps.values()) else "")
+    search = Search(format_of)
+    found = search.find(path)
+    if (format := format_of(found)) is None:
+        refuse_unsupported(found)
+        raise _no_checkpoint(found, "; or give the folder of another step" if search.passed_over else "")
+    checkpoint = format(found, prefix)
+    checkpoint.config_folder = config_folder(checkpoint.folder)
+    checkpoint.side_weights = find_side_weights(checkpoint, path, format_of)
+    for step, others in search.passed_over.items():
+        checkpoint.leave_out(f"are other steps than `{step}`", others)
+    return checkpoint
 
 
 def _no_checkpoint(folder: Path, more_help: str) -> FormatError:

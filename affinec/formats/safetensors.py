@@ -19,6 +19,7 @@ from affinec.errors import FormatError, LimitError, TransferError, option, some
 from affinec.files.model_config import CONFIG, read_config
 from affinec.files.text import read_json, unique_keys
 from affinec.formats.base import Checkpoint, Output, OutputFile, OutputOptions, file_parts
+from affinec.formats.file_names import has_own_name
 from affinec.formats.inputs import InputFile, Stored, counts, inside, refuse_lfs_pointer
 from affinec.formats.manifest import MANIFEST, LayoutRecord, manifest_text, read_manifest
 from affinec.geometry.columns import Ints, bounds_of, ints
@@ -34,6 +35,9 @@ _OWN_FILES = (*_RANK_FILES, re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safeten
 
 RANK_KEY, LAYOUT_KEY = "affinec.rank", "affinec.layout"
 """In the metadata of each file that we write, so that a renamed or stray file is noticed."""
+
+_OF_ONE_FILE = (RANK_KEY, LAYOUT_KEY, "DCP_SHARDING_INFO", "DCP_VERSION")
+"""Keys of the metadata that say how the tensors are cut, and so are not true of a conversion's output."""
 
 MAX_HEADER_BYTES = 100_000_000
 """The library refuses longer headers."""
@@ -143,11 +147,11 @@ def make_header(tensors: Iterable[tuple[str, DType, Shape]], metadata: Mapping[s
     return len(text).to_bytes(8, "little") + text
 
 
-def _file_name(file_names: str, rank: int, part: int = 0, parts: int = 1) -> str:
+def _file_name(file_names: str, rank: int, part: int = 0, parts: int = 1, stem: str = "model") -> str:
     if file_names == "adapter":
         return ADAPTER_FILE
     if file_names == "hf":
-        return HF_FILE if parts == 1 else f"model-{part + 1:05}-of-{parts:05}.safetensors"
+        return f"{stem}.safetensors" if parts == 1 else f"{stem}-{part + 1:05}-of-{parts:05}.safetensors"
     return f"model-rank-{rank}-part-{part}.safetensors" if file_names == "vllm" else f"rank-{rank:05}.safetensors"
 
 
@@ -184,7 +188,7 @@ class SafetensorsOutput(Output):
             raise LimitError(f"rank {rank} of layout `{self.layout.name}` has {sum(sizes)} bytes, too many for a file")
         parts = file_parts(sizes, self.options.part_bytes if self.options.file_names in ("hf", "vllm") else math.inf)
         for number, part in enumerate(parts):
-            name = _file_name(self.options.file_names, rank, number, len(parts))
+            name = _file_name(self.options.file_names, rank, number, len(parts), self.options.stem)
             ends = len(self._header(rank, forms[part])) + bounds_of(sizes[part])
             self.files.append(OutputFile(name, rank, number, buffers[part], ends[:-1], int(ends[-1]), sum(sizes[part])))
 
@@ -194,17 +198,20 @@ class SafetensorsOutput(Output):
         return [(buffer.name, buffer.dtype, buffer.shapes[buffer.spread.variant_of(rank) or 0]) for buffer in held]
 
     def _header(self, rank: int, forms: list[Any]) -> bytes:
-        return make_header(forms, {"format": "pt", RANK_KEY: str(rank), LAYOUT_KEY: self._record.digest})
+        origin = {RANK_KEY: str(rank), LAYOUT_KEY: self._record.digest}
+        return make_header(forms, {"format": "pt", **self.options.header_metadata, **origin})
 
     def seal(self, file: OutputFile) -> Mapping[int, bytes]:
         return {0: self._header(file.rank, self._forms(file.rank, file.buffers))}
 
     def index_files(self, left_out: list[str]) -> Mapping[str, bytes]:
         texts = {}
-        if self.options.file_names == "hf" and len(self.files) > 1:
+        if self.options.file_names == "hf" and (len(self.files) > 1 or self.options.always_index):
             homes = {self.layout.buffers[index].name: file.name for file in self.files for index in file.buffers}
             index = {"metadata": {"total_size": sum(file.data_bytes for file in self.files)}, "weight_map": homes}
-            texts[HF_INDEX] = json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
+            texts[f"{self.options.stem}.safetensors.index.json"] = (
+                json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
+            )
         by_rank: list[list[str]] = [[] for _ in range(self.layout.size)]
         for file in self.files:
             by_rank[file.rank].append(file.name)
@@ -229,8 +236,11 @@ class Safetensors(Checkpoint):
         self._paths = {0: [path]}  # by rank
         self._index: tuple[Path, dict[str, Path]] | None = None
         self._names: str | None = None  # whose they are, where the files of the ranks were found by name
+        self._per_file: set[str] = set(_OF_ONE_FILE)  # keys of the metadata that are not the model's
         if self.path == self.folder:
             self._find_files()
+            if path == self.folder:
+                self._refuse_other_models()
         elif path.suffix == ".json":
             self._read_index(path)
         self.ranks = sorted(self._paths)
@@ -238,6 +248,9 @@ class Safetensors(Checkpoint):
     def _find_files(self) -> None:
         folder, names = self.folder, sorted(name for name in os.listdir(self.folder) if not name.startswith("."))
         weights = [name for name in names if name.endswith(".safetensors")]
+        # Beside an adapter and a model's config, a file of any name may be the whole model.
+        if CONFIG not in names or ADAPTER_FILE not in names:
+            weights = [name for name in weights if not has_own_name(name)] or weights
         indexes = [name for name in names if name.endswith(".safetensors.index.json")]
         numbered = [[match for name in names if (match := pattern.fullmatch(name))] for pattern in _RANK_FILES]
         if MANIFEST in names:
@@ -266,6 +279,20 @@ class Safetensors(Checkpoint):
             found = f"{some(weights)} and no index" if weights else some(indexes)
             raise FormatError(f"{folder} holds {found}", help="name the file to read")
 
+    def _refuse_other_models(self) -> None:
+        """A save leaves the files of an earlier one that have other names, and loaders differ in which they take."""
+        read = {path for paths in self._paths.values() for path in paths}
+        whole, index = self.folder / HF_FILE, self.folder / HF_INDEX
+        if not self.manifest and read != {whole}:
+            return
+        others = [whole] if whole.is_file() and whole not in read else []
+        parts = set(read_index(index).values()) if index.is_file() else set()
+        others += [index] if not parts <= read and all(map(Path.is_file, parts)) else []
+        if others:
+            choices = ", ".join(map(str, [self.folder / MANIFEST if self.manifest else whole, *others]))
+            message = f"{self.folder} holds the files of more than one checkpoint"
+            raise FormatError(message, help=f"give one of these as the input: {choices}")
+
     def _read_index(self, path: Path) -> None:
         homes = read_index(path)
         self.files.add(path)
@@ -284,6 +311,7 @@ class Safetensors(Checkpoint):
         for path in self._paths.get(rank, ()):
             tensors, metadata = read_header(self.files.add(path))
             self._check_origin(path, rank, metadata)
+            self._add_metadata(metadata)
             for name, stored in tensors.items():
                 if name in found and not (lenient and self._replaces(name, found[name], stored)):
                     raise FormatError(f"`{name}` is in both {found[name].path} and {path}")
@@ -298,6 +326,14 @@ class Safetensors(Checkpoint):
                 if name not in found or found[name].path != homes[name]:
                     raise FormatError(f"{homes[name]} does not hold `{name}`, though {index} says so")
         return {short: found[name] for short, name in self.select(list(found)).items()}
+
+    def _add_metadata(self, metadata: dict[str, str]) -> None:
+        for key, value in metadata.items():
+            is_the_models = key not in self._per_file and isinstance(value, str)
+            if is_the_models and self.header_metadata.setdefault(key, value) != value:
+                self._per_file.add(key)
+                del self.header_metadata[key]
+                self.leave_out("are metadata that differ from file to file", [key])
 
     def _replaces(self, name: str, earlier: Stored, later: Stored) -> bool:
         """`from_pretrained` takes the later of two copies. That is beyond doubt if the index agrees, or they do."""

@@ -1,78 +1,220 @@
-"""Finds the folder of one step, and the model's config, in the folder that a trainer was told to save in."""
+"""Finds the weights of the latest step, and the folders around them, in the folder that a trainer was told to save in.
+
+Other weights are passed over only where something says that they are older: a tracker, a step's number, or for the
+weights in a run's own folder, the time of the files. Anywhere else the user must choose.
+"""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from affinec.errors import FormatError
-from affinec.files.model_config import CONFIG
+from affinec.errors import FormatError, first_few
+from affinec.files.model_config import ADAPTER_CONFIG, CONFIG
 from affinec.files.text import read_json, read_text
+from affinec.formats.dcp_output import METADATA
+from affinec.formats.file_names import has_own_name, is_training_state, is_weights
 from affinec.formats.inputs import inside
+from affinec.formats.lightning import SUFFIX, latest_saves
+from affinec.formats.manifest import MANIFEST
 
 _LATEST = "latest"  # DeepSpeed's: the name of a folder
 _ITERATION = "latest_checkpointed_iteration.txt"  # Megatron's and verl's: a number, or "release"
 _STEP = re.compile(r"(step|global_step|checkpoint|iter)[-_]?(\d+)")
+_LIKE_A_STEP = re.compile(r"(?<![a-z])(checkpoint|ckpt|step|iter|epoch|final|best|last|latest)s?(?![a-z])", re.I)
+_LIGHTNING_RUN = re.compile(r"version_\d+")
 
-_INNER = ("actor", "policy", "dist_ckpt", "pytorch_model_fsdp_0", "sharded", "weights", "model", "checkpoint")
-"""Folders in which trainers keep a step's model, or all their steps."""
+_OF_A_STEP = (
+    *("actor", "policy", "huggingface", "dist_ckpt", "pytorch_model_fsdp_0"),
+    *("sharded", "weights", "model", "adapter"),
+)
+"""Folders in which trainers keep a step's model. verl's `dist_ckpt` may have only what `huggingface` leaves out."""
+_OF_A_RUN = ("checkpoint", "checkpoints", "lightning_logs")
+_OTHER_ROLES = ("critic", "value", "ref", "reference", "reward")
+
+_MAX_NESTING = 8
 
 
-def _is_step(folder: Path) -> bool:
-    return bool(_STEP.fullmatch(folder.name)) or folder.name == "release"
+def _is_step(path: Path) -> bool:
+    return bool(_STEP.fullmatch(path.name)) or path.name == "release" or path.suffix == SUFFIX
 
 
-def steps_in(folder: Path) -> list[Path]:
-    return [path for name in sorted(os.listdir(folder)) if _is_step(path := folder / name) and path.is_dir()]
+def _entries(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
 
 
-def inner_folder(folder: Path) -> Path | None:
-    """Where to look next, in a folder that is no checkpoint itself."""
-    steps = [(match[1], int(match[2]), path) for path in steps_in(folder) if (match := _STEP.fullmatch(path.name))]
-    if os.path.lexists(tracker := folder / _ITERATION):
-        text = _tracked(tracker)
-        named = [path for _, number, path in steps if re.fullmatch(f"0*{number}", text)]
-        return _existing(tracker, text, named[0] if len(named) == 1 else inside(folder, text, tracker))
-    if (tracker := folder / _LATEST).is_dir():  # a link, as some trainers keep
+def is_like_a_step(name: str) -> bool:
+    """As `checkpoint-final` and `best` are."""
+    return _LIKE_A_STEP.search(name) is not None
+
+
+class Search:
+    """Goes down from the folder of a run. `format_of` gives the format of a path that is a checkpoint, else None."""
+
+    def __init__(self, format_of: Callable[[Path], object]) -> None:
+        self._format_of = format_of
+        self.passed_over: dict[str, list[str]] = {}  # the names of the other steps, by that of the one that was taken
+
+    def find(self, path: Path) -> Path:
+        """The checkpoint, or else the place where the search ended."""
+        for _ in range(_MAX_NESTING):
+            if not path.is_dir():
+                break
+            if self._is_checkpoint(path):
+                self._refuse_newer_steps(path)
+                break
+            if (inner := self._inner(path)) is None:
+                break
+            if others := [step.name for step in _entries(path) if _is_step(step) and step.resolve() != inner.resolve()]:
+                self.passed_over[inner.name] = others
+            path = inner
+        return path
+
+    def _is_checkpoint(self, folder: Path) -> bool:
+        """A value head that lies beside the folder of the model is none."""
+        if not self._format_of(folder):
+            return False
+        weights = [name for name in os.listdir(folder) if is_weights(name) and not is_training_state(name)]
+        if not weights or not all(map(has_own_name, weights)) or (folder / METADATA).exists():
+            return True
+        return not any(self._weights_in(folder / name) for name in _OF_A_STEP if name != "adapter")
+
+    def _weights_in(self, path: Path, depth: int = _MAX_NESTING) -> Path | None:
+        """Some checkpoint that a search from here could end at."""
+        if not os.path.isdir(path):
+            return path if has_own_name(path.name) and is_like_a_step(path.name) and path.is_file() else None
+        if not os.access(path, os.R_OK | os.X_OK):  # such as `lost+found`
+            return None
+        if self._format_of(path):
+            return path
+        inner = (e for e in _entries(path) if e.name in _OF_A_STEP or is_like_a_step(e.name) or _has_steps(e))
+        return next(filter(None, (self._weights_in(each, depth - 1) for each in inner if depth)), None)
+
+    def _unnumbered(self, folder: Path) -> list[Path]:
+        """What has weights and no step's number. An export of affinec's, in the run's folder, is not the run's."""
+        entries = (entry for entry in _entries(folder) if not (_is_step(entry) or is_training_state(entry.name)))
+        own = (entry for entry in entries if is_like_a_step(entry.name) or not os.path.exists(entry / MANIFEST))
+        return [entry for entry in own if self._weights_in(entry)]
+
+    def _format_in(self, path: Path) -> object:
+        return self._format_of(self._weights_in(path) or path)
+
+    def _inner(self, folder: Path) -> Path | None:
+        """Where to look next, in a folder that is no checkpoint itself."""
+        unnumbered = self._unnumbered(folder)
+        if tracked := _tracked_step(folder):
+            # A tracker orders all that its own trainer saved, under any names.
+            foreign = [each for each in unnumbered if self._format_in(each) != self._format_in(tracked)]
+            return _only(folder, [tracked, *foreign])
+        if latest := _highest_steps(folder) + latest_saves(folder):
+            return _only(folder, latest + unnumbered)
+        models = [folder / name for name in _OF_A_STEP if folder / name in unnumbered]
+        others = [each for each in unnumbered if each not in models and each.name not in _OTHER_ROLES]
+        if models or any(_has_steps(each) for each in others):
+            return _only(folder, models[:1] + others)
+        inner = next((folder / name for name in (*_OF_A_STEP, *_OF_A_RUN) if (folder / name).is_dir()), None)
+        if unnumbered and inner is None:
+            raise _choices(f"{folder} holds no checkpoint of its own, and no step with a number", unnumbered)
+        return inner
+
+    def _refuse_newer_steps(self, folder: Path) -> None:
+        """The weights in a run's own folder may be its result, or those that it started from."""
+        names = os.listdir(folder)
+        if _is_step(folder) or {"trainer_state.json", _LATEST} <= set(names):
+            return  # transformers saves DeepSpeed's step within its own, after the weights
+        steps = {each for each in _entries(folder) if each.is_dir() and (is_like_a_step(each.name) or _has_steps(each))}
+        with suppress(FormatError):  # a tracker may have been copied along with the weights
+            steps.add(_tracked_step(folder) or folder)
+        if not (held := [step for step in sorted(steps - {folder}) if self._weights_in(step)]):
+            return
+        own = _own_file(folder)
+        if newer := [step for step in held if _last_written(step) >= own.stat().st_mtime_ns]:
+            raise _choices(f"{folder} has weights of its own, and steps that are not older", [own, *newer])
+        self.passed_over[own.name] = [step.name for step in held]
+
+
+def _has_steps(folder: Path) -> bool:
+    return folder.name in _OF_A_RUN or _LIGHTNING_RUN.fullmatch(folder.name) is not None
+
+
+def _last_written(step: Path) -> int:
+    files = (path for path in step.rglob("*") if is_weights(path.name) or path.suffix == ".distcp")
+    times = (file.stat().st_mtime_ns for file in files if file.is_file() and not is_training_state(file.name))
+    return max(times, default=0)
+
+
+def _own_file(folder: Path) -> Path:
+    """The file that stands for the checkpoint in a folder, and for none of the steps in it."""
+    weights = (name for name in sorted(os.listdir(folder)) if is_weights(name) and not is_training_state(name))
+    # In the order in which a folder's files are taken for its model.
+    names = sorted(weights, key=lambda n: (has_own_name(n), "adapter" in n, "safetensors" not in n, ".index" not in n))
+    return next((folder / name for name in (MANIFEST, METADATA, *names) if (folder / name).exists()), folder)
+
+
+def _choices(message: str, choices: list[Path]) -> FormatError:
+    return FormatError(message, help=f"give one of these as the input: {first_few(list(map(str, choices)), 12)}")
+
+
+def _only(folder: Path, choices: list[Path]) -> Path:
+    if len({choice.resolve() for choice in choices}) > 1:
+        raise _choices(f"{folder} has several checkpoints, and nothing says which is the latest", choices)
+    return choices[0]
+
+
+def _numbered_steps(folder: Path) -> list[tuple[str, int, Path]]:
+    """The word, the number and the folder of each."""
+    matches = ((_STEP.fullmatch(path.name), path) for path in _entries(folder))
+    return [(match[1], int(match[2]), path) for match, path in matches if match and path.is_dir()]
+
+
+def _highest_steps(folder: Path) -> list[Path]:
+    """One for each way to name a step: `step-9` and `checkpoint-10` may count different things."""
+    return list({word: path for word, _, path in sorted(_numbered_steps(folder))}.values())
+
+
+def _tracked_step(folder: Path) -> Path | None:
+    """The step that the trainer recorded as its last whole one."""
+    tracker = next((folder / name for name in (_ITERATION, _LATEST) if os.path.lexists(folder / name)), None)
+    if tracker is None or tracker.is_dir():  # a link, as some trainers keep
         return tracker
-    if os.path.lexists(tracker):
-        return _existing(tracker, text := _tracked(tracker), inside(folder, text, tracker))
-    if len({kind for kind, _, _ in steps}) == 1:
-        return max(steps)[2]
-    return next((folder / name for name in _INNER if (folder / name).is_dir()), None)
-
-
-def _tracked(tracker: Path) -> str:
     if text := tracker.is_file() and read_text(tracker, FormatError).strip():
-        return text
-    raise FormatError(f"{tracker} names no step", help="give the folder of one step")
+        named = [path for _, number, path in _numbered_steps(folder) if re.fullmatch(f"0*{number}", text)]
+        step = named[0] if len(named) == 1 and tracker.name == _ITERATION else inside(folder, text, tracker)
+        if os.path.isdir(step) and step != folder:
+            return step
+    fault = f"names the step `{text:.80}`, which is no folder there" if text else "names no step"
+    raise FormatError(f"{tracker} {fault}", help="give the folder of one step")
 
 
-def _existing(tracker: Path, text: str, step: Path) -> Path:
-    if not os.path.isdir(step) or step == tracker.parent:
-        message = f"{tracker} names the step `{text:.80}`, which is no folder there"
-        raise FormatError(message, help="give the folder of one step")
-    return step
+def run_folders(folder: Path) -> Iterator[Path]:
+    """A checkpoint's folder and the others of its run that may have a config or a tokenizer, the nearest first."""
+    yield from (folder, folder / "huggingface")
+    folder = Path(os.path.abspath(folder))
+    is_tracked = os.path.isfile(folder.parent / _LATEST) and any(folder.glob("*_model_states.pt"))
+    if _is_step(folder) or _LIKE_A_STEP.match(folder.name) or folder.name in _OF_A_STEP or is_tracked:
+        yield from run_folders(folder.parent)
+
+
+def step_folders(folder: Path, given: Path) -> list[Path]:
+    """A checkpoint's folder, and those around it up to its step's or the `given` one."""
+    around = [Path(os.path.abspath(folder))]
+    while around[-1].name in _OF_A_STEP:
+        around.append(around[-1].parent)
+    ends = (at for at, each in enumerate(around) if _is_step(each) or each == Path(os.path.abspath(given)))
+    return [folder, *around[1 : max(ends, default=0) + 1]]
 
 
 def config_folder(folder: Path) -> Path:
     """The checkpoint's own folder if that has a config, else the nearest of its run's that has one."""
     if os.path.lexists(folder / CONFIG):
         return folder
-    return next((place for place in _config_places(folder) if _has_model_config(place)), folder)
-
-
-def _config_places(folder: Path) -> Iterator[Path]:
-    folder = Path(os.path.abspath(folder))
-    while True:
-        yield from (folder, folder / "huggingface")
-        is_tracked = os.path.isfile(folder.parent / _LATEST) and any(folder.glob("*_model_states.pt"))
-        if not (_is_step(folder) or folder.name in (*_INNER, _LATEST) or is_tracked):
-            return
-        folder = folder.parent
+    return next((place for place in run_folders(folder) if _has_model_config(place)), folder)
 
 
 def _has_model_config(folder: Path) -> bool:
     """A run's folder may have a `config.json` of the trainer's own, which need not be strict JSON."""
     path = folder / CONFIG
+    if os.path.isfile(folder / ADAPTER_CONFIG):
+        return True
     return os.path.isfile(path) and b'"model_type"' in path.read_bytes() and "model_type" in read_json(path)

@@ -9,6 +9,7 @@ from affinec.errors import FormatError
 from affinec.files.model_config import CONFIG
 from affinec.formats.archives import Archive, is_tensor, starts_an_archive
 from affinec.formats.base import Checkpoint
+from affinec.formats.file_names import has_own_name
 from affinec.formats.inputs import InputFiles, Stored
 from affinec.formats.pickles import MAX_DEPTH, reading, text_of
 from affinec.formats.safetensors import ADAPTER_FILE, marks_safetensors, read_index
@@ -49,8 +50,8 @@ class TorchSave(Checkpoint):
     @staticmethod
     def detect(path: Path) -> bool:
         if path.is_dir():
-            # `from_pretrained` also prefers safetensors, but an adapter's do not stand in for a whole model.
-            names = set(os.listdir(path))
+            # `from_pretrained` also prefers safetensors, but an adapter's or a value head's are no whole model.
+            names = {name for name in os.listdir(path) if not has_own_name(name)}
             rivals = names if names.isdisjoint(_WHOLE_MODELS) else names - {ADAPTER_FILE}
             return not names.isdisjoint(_NAMES) and not any(map(marks_safetensors, rivals))
         if path.name.endswith((".bin.index.json", ".safetensors")):

@@ -35,16 +35,6 @@ def with_adapter(folder):
     return folder
 
 
-def test_an_adapter_beside_the_weights_is_said_to_have_no_effect(tmp_path, capsys):
-    source = with_adapter(hf_folder(tmp_path / "in", LLAMA, weights_of(LLAMA)))
-    for to in ("hf", "dcp", "vllm"):
-        affinec.convert(source, tmp_path / to, to=to)
-        assert ("adapter_model.safetensors is not applied" in capsys.readouterr().err) == (to != "hf")
-    for keywords in {}, {"preset": "hf"}:
-        with pytest.warns(UserWarning, match="is not applied"):
-            affinec.load_into(source, weights_of(LLAMA), **keywords)
-
-
 def test_weights_beside_an_adapter_are_no_adapter_even_with_no_config(tmp_path):
     affinec.convert(with_adapter(hf_folder(tmp_path / "in", None, weights_of(LLAMA))), tmp_path / "out", to="hf")
     assert "model.safetensors" in os.listdir(tmp_path / "out")

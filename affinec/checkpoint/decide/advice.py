@@ -14,13 +14,6 @@ def adapter_refusal(weights: Weights, needs_model: str) -> FormatError:
     return FormatError(message, help=f"{_MERGE} first")
 
 
-def unapplied_adapter(weights: Weights) -> str:
-    """A warning, or nothing. `from_pretrained` would apply the adapter, and so give another model."""
-    if (adapter := weights.adapter_beside) is None:
-        return ""
-    return f"the adapter {adapter} is not applied, so these are the base model's weights; to have its effect, {_MERGE}"
-
-
 def remedy(weights: Weights, mismatch: Mismatch) -> str:
     """A line of help where the names of the tensors show why some are missing, or else nothing."""
     if not mismatch.missing:
@@ -39,8 +32,6 @@ def remedy(weights: Weights, mismatch: Mismatch) -> str:
 def advise_on_output(weights: Weights, file_names: str, to: Preset | None) -> Weights:
     """Says where a loader of the output would not get the model. With a spec, the tensors need be no model."""
     path, expected = weights.checkpoint.path, weights.expected
-    if file_names != "hf" and (text := unapplied_adapter(weights)):
-        weights = weights.warning(text)
     if to is None or weights.is_adapter:
         return weights
     if not weights.checkpoint.has_model:

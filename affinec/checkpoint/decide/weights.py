@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from affinec.checkpoint.decide.quantized import Quantization, find_quantization
-from affinec.checkpoint.sidecars import ADAPTER_CONFIG
+from affinec.files.model_config import ADAPTER_CONFIG
 from affinec.formats.base import Checkpoint
 from affinec.formats.safetensors import ADAPTER_FILES
 from affinec.ir.dtypes import DType
@@ -26,6 +26,7 @@ class Choices(NamedTuple):
     ignore: Sequence[str] = ()  # patterns of those that are left behind
     allow_mismatch: bool = False  # with the config, and between replicas
     to_safetensors: bool = True  # False for a trainer's format
+    base_only: bool = False  # whether adapters beside the model are left behind
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,12 @@ class Weights:
     @property
     def adapter_beside(self) -> Path | None:
         """The file of a PEFT adapter that lies beside these weights, and is not read."""
-        folder = self.checkpoint.folder
-        if self._is_adapter_file or not (folder / ADAPTER_CONFIG).is_file():
+        if self._is_adapter_file or all(name.startswith("base_model.") for name in self.tensors):
             return None
-        return next((folder / name for name in ADAPTER_FILES if (folder / name).is_file()), None)
+        of_verl = (self.checkpoint.folder / name for name in ("adapter", "lora_adapter"))
+        folders = self.checkpoint.config_folder, *of_verl
+        files = (folder / name for folder in folders if (folder / ADAPTER_CONFIG).is_file() for name in ADAPTER_FILES)
+        return next(filter(Path.is_file, files), None)
 
     def leaving(self, names: Iterable[str], reason: str) -> Weights:
         """Without some tensors. `reason` follows the words "because they"."""

@@ -11,26 +11,21 @@ import errno
 import fcntl
 import filecmp
 import os
-import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from affinec.checkpoint.execute import system
+from affinec.checkpoint.execute.replacing import Fate, fates_in, refuse_leftovers
 from affinec.checkpoint.execute.writer import FileWriter, writing
-from affinec.checkpoint.sidecars import MODEL_FILES
-from affinec.errors import TransferError, option, some
-from affinec.files.model_config import CHAT_TEMPLATES, CONFIG, is_side_folder
+from affinec.errors import TransferError, option
 from affinec.files.paths import local_path
-from affinec.formats import registry
 from affinec.formats.inputs import inside
 
 _MAX_LINKS = 40
 _LOCK = "lock"
-_WEIGHTS = re.compile(r"[^.].*\.safetensors(\.index\.json)?|(pytorch|adapter)_model.*\.bin(\.index\.json)?")
-"""Files that transformers or vLLM may take for a folder's model."""
 
 
 def _add_steps(path: Path, seen: set[Path], links: int = 0) -> None:
@@ -50,29 +45,24 @@ def _needs(path: Path, folder: Path) -> bool:
     return any(not step.is_symlink() and step.exists() and step.samefile(folder) for step in seen)
 
 
-def _checkpoint_files(folder: Path) -> set[str]:
-    """What `--force` may delete. In a folder with no weights, even a `config.json` is the user's own."""
-    own = {name for format in registry.FORMATS for name in format.own_files(os.listdir(folder))}
-    templates = [str(path.relative_to(folder)) for path in folder.glob(f"{CHAT_TEMPLATES}/*.jinja")]
-    return {*own, *MODEL_FILES, *templates} if own else set()
-
-
-def _keep(entry: Path, copy: Path, replaced: set[Path]) -> None:
-    """Puts a file, a link or a folder at `copy` too, but for what is `replaced`. Doing it again changes nothing."""
+def _keep(entry: Path, copy: Path, fates: Mapping[Path, Fate]) -> None:
+    """Puts a file, a link or a folder at `copy` too, unless its fate is another. Doing it again changes nothing."""
     if entry.is_dir() and not entry.is_symlink():
         copy.mkdir(exist_ok=True)
         for child in entry.iterdir():
-            _keep(child, copy / child.name, replaced)
+            _keep(child, copy / child.name, fates)
         system.flush(copy)
-    elif entry not in replaced and not os.path.lexists(copy):
+    elif (fate := fates.get(entry)) == Fate.DELETED:
+        return
+    elif fate == Fate.SET_ASIDE or (os.path.lexists(copy) and not _same(entry, copy)):
+        _keep(entry, copy.with_name(f"{copy.name}.old"), {})
+    elif not os.path.lexists(copy):
         try:
             os.link(entry, copy, follow_symlinks=False)
         except OSError:  # the file system has no hard links, or allows none to another user's file
             shutil.copy2(entry, copy, follow_symlinks=False)
             if not copy.is_symlink():
                 system.flush(copy)
-    elif entry not in replaced and not _same(entry, copy):
-        _keep(entry, copy.with_name(f"{copy.name}.old"), replaced)
 
 
 def _same(one: Path, other: Path) -> bool:
@@ -88,6 +78,7 @@ class Destination:
         self._work = self._real.parent / f".{self._real.name}.affinec-partial"
         self.draft = self._work / "new"
         self._old = self._work / "old"
+        self._names: set[str] = set()  # of the new files
 
     def check(self, inputs: Iterable[Path]) -> None:
         """Refuses an output that would cost the user something."""
@@ -109,27 +100,18 @@ class Destination:
             )
         if os.path.ismount(self._real):
             raise TransferError(f"{self.path} is a mount point and cannot be replaced", help="name a folder inside it")
-        names = sorted(os.listdir(self._real))
-        folders = [name for name in names if (self._real / name).is_dir() and name != ".cache"]
-        is_model = (self._real / CONFIG).is_file()
-        folders = [name for name in folders if not is_side_folder(name, is_model)]
-        if folders:
-            message = (
-                f"{self.path} exists and has folders of its own; even {force} does not replace it: {some(folders)}"
-            )
-            raise TransferError(message, help=elsewhere)
-        if strays := sorted(set(filter(_WEIGHTS.fullmatch, names)) - _checkpoint_files(self._real)):
-            message = f"{self.path} has weights that {force} does not delete, and that could pass for the new ones"
-            raise TransferError(f"{message}: {some(strays)}", help="move them, or write the output somewhere else")
-        if names and not self._force:
+        if os.listdir(self._real) and not self._force:
             raise TransferError(
                 f"{self.path} exists",
                 help=f"pass {force} to replace any checkpoint in it; other files stay",
             )
+        if self._names:
+            refuse_leftovers(self._real, self._names, self.path)
 
     @contextmanager
-    def building(self, size: int) -> Iterator[None]:
-        """Makes the folder `draft`, for about `size` bytes. Whatever is not published when this ends is removed."""
+    def building(self, size: int, names: Iterable[str] = ()) -> Iterator[None]:
+        """Makes the folder `draft`, for files of about `size` bytes. Unless it is published, it is removed."""
+        self._names = set(names)
         with writing(self.path):
             self._real.parent.mkdir(parents=True, exist_ok=True)
             lock = self._lock()
@@ -213,11 +195,11 @@ class Destination:
             system.flush(self._real.parent)
 
     def _replace(self) -> None:
-        replaced = _checkpoint_files(self._real)
-        _keep(self._real, self.draft, {self._real / name for name in replaced})
+        fates = fates_in(self._real, self._names)
+        _keep(self._real, self.draft, {self._real / name: fate for name, fate in fates.items()})
         if not system.exchange(self.draft, self._real):
             self._real.rename(self._old)
             self.draft.rename(self._real)
             self._old.rename(self.draft)
         with suppress(OSError):  # for a file that another program wrote since the first pass
-            _keep(self.draft, self._real, {self.draft / name for name in replaced})
+            _keep(self.draft, self._real, {self.draft / name: fate for name, fate in fates.items()})

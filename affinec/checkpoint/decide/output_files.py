@@ -1,0 +1,104 @@
+"""What an output holds besides the model's tensors, and what its files are called."""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from affinec.checkpoint.decide.output_config import config_bytes, output_config
+from affinec.checkpoint.decide.weights import Weights
+from affinec.errors import FormatError, option
+from affinec.files.model_config import ADAPTER_CONFIG, CONFIG
+from affinec.files.text import read_json
+from affinec.formats.base import OutputOptions
+from affinec.formats.file_names import LOADERS_STEMS, has_own_name, stem_of
+from affinec.formats.safetensors import ADAPTER_FILES, HF_FILE, HF_INDEX, Safetensors
+from affinec.formats.side_files import HEADER_METADATA, find_side_files
+from affinec.ir.layout import MAX_BYTES, LayoutIR
+
+_STEM_KEY = "affinec.stem"
+"""In the metadata of an output that has other file names, for a later conversion back."""
+
+_IN_PARTS = ("model", "diffusion_pytorch_model")
+"""The loaders of any other name read one file."""
+
+
+class OutputContents(NamedTuple):
+    options: OutputOptions
+    copied: dict[str, Path]  # by their names in the output
+    written: dict[str, bytes]
+
+
+def output_contents(
+    weights: Weights, target: LayoutIR, options: OutputOptions, config_path: Path | None, base_only: bool
+) -> OutputContents:
+    checkpoint = weights.checkpoint
+    if weights.is_adapter and options.file_names == "hf":
+        options = options._replace(file_names="adapter")
+    copied = checkpoint.side_weights | find_side_files(checkpoint, config_path)
+    if weights.is_adapter:
+        copied[ADAPTER_CONFIG] = checkpoint.config_folder / ADAPTER_CONFIG
+    elif (adapter := weights.adapter_beside) and adapter.parent == checkpoint.config_folder:
+        copied |= {adapter.name: adapter, ADAPTER_CONFIG: adapter.with_name(ADAPTER_CONFIG)}
+    if base_only and not weights.is_adapter:
+        checkpoint.leave_out("are adapters", adapters := _adapter_files(copied))
+        copied = {name: path for name, path in copied.items() if name not in adapters}
+
+    written = {}
+    config, config_file = output_config(weights, target, options.file_names == "hf"), copied.pop(CONFIG, None)
+    if config or config_file:
+        written[CONFIG] = config_bytes(config, config_file)
+
+    metadata = _read_metadata(copied.pop(HEADER_METADATA, None)) | checkpoint.header_metadata
+    stem = _stem(weights, metadata.pop(_STEM_KEY, ""))
+    if stem != "model" and options.file_names != "hf":
+        metadata[_STEM_KEY] = stem
+    if options.file_names not in Safetensors.outputs and metadata not in ({}, {"format": "pt"}):
+        written[HEADER_METADATA] = json.dumps(metadata, indent=2).encode() + b"\n"
+    options = options._replace(header_metadata=metadata)
+    if options.file_names == "hf":
+        part_bytes = options.part_bytes if stem in _IN_PARTS else MAX_BYTES
+        options = options._replace(stem=stem, part_bytes=part_bytes, always_index=_needs_index(weights, stem, copied))
+    return OutputContents(options, copied, written)
+
+
+def refuse_unapplied_adapter(weights: Weights, cannot: str) -> None:
+    """The trained model is the weights with their adapter. `cannot` says what would drop it."""
+    if (adapter := weights.adapter_beside) is not None:
+        help = f"merge it with PEFT's merge_and_unload(); for the base model alone, pass {option('base_only', True)}"
+        raise FormatError(f"the adapter {adapter} lies beside the model, and {cannot}", help=help)
+
+
+def _adapter_files(names: Collection[str]) -> list[str]:
+    folders = tuple(name.removesuffix(ADAPTER_CONFIG) for name in names if name.endswith(f"/{ADAPTER_CONFIG}"))
+    return [name for name in names if name.startswith(folders) or name in (ADAPTER_CONFIG, *ADAPTER_FILES)]
+
+
+def _read_metadata(path: Path | None) -> dict[str, str]:
+    return {key: value for key, value in read_json(path).items() if isinstance(value, str)} if path else {}
+
+
+def _stem(weights: Weights, recorded: str) -> str:
+    """How the files must start for the model's own loader to find them."""
+    checkpoint, config = weights.checkpoint, weights.config
+    if "_diffusers_version" in config:
+        return "diffusion_pytorch_model"
+    if weights.is_adapter or "model_type" in config:
+        return "model"
+    if re.fullmatch(r"[\w-]+", recorded):
+        return recorded
+    first = next(iter(checkpoint.files.by_path)).name
+    # A folder whose config is not for transformers is laid out for another loader, whatever name that reads.
+    if config and checkpoint.path.is_dir() and has_own_name(first):
+        return stem_of(first)
+    return LOADERS_STEMS.get(stem_of(first), "model")
+
+
+def _needs_index(weights: Weights, stem: str, copied: dict[str, Path]) -> bool:
+    """vLLM loads all the safetensors of a folder with no index. It should get side weights only if it did before."""
+    folder = weights.checkpoint.folder
+    had_none = (folder / HF_FILE).exists() and not (folder / HF_INDEX).exists()
+    return (
+        stem == "model" and not had_none and any("/" not in name and name.endswith(".safetensors") for name in copied)
+    )

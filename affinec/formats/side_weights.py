@@ -1,0 +1,89 @@
+"""Weights that lie beside a model and are no part of it: a value head, a projector, further adapters."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from affinec.errors import AffinecError, FormatError
+from affinec.files.model_config import ADAPTER_CONFIG, CONFIG, is_side_folder
+from affinec.formats.base import Checkpoint
+from affinec.formats.file_names import has_own_name, is_training_state, is_weights
+from affinec.formats.manifest import MANIFEST
+from affinec.formats.steps import is_like_a_step, step_folders
+
+FormatOf = Callable[[Path], type[Checkpoint] | None]
+
+
+def find_side_weights(checkpoint: Checkpoint, given: Path, format_of: FormatOf) -> dict[str, Path]:
+    """Their files, by the names that they have in an output. `given` is the path that the user named."""
+    is_folder = checkpoint.path == checkpoint.folder
+    is_named_as_a_model = is_weights(checkpoint.path.name) and not has_own_name(checkpoint.path.name)
+    if not (is_folder or is_named_as_a_model or (checkpoint.folder / CONFIG).is_file()):
+        return {}  # one file among any others
+    folders = step_folders(checkpoint.folder, given)
+    entries = [path for folder in folders for path in sorted(folder.iterdir()) if _is_side_file(path)]
+    entries += filter(_is_side_folder, sorted(checkpoint.folder.iterdir()))
+    names = set(checkpoint.forms(checkpoint.ranks[0])) if entries else set()
+    found: dict[str, Path] = {}
+    for entry in (
+        entry for entry in entries if not any(path.is_relative_to(entry) for path in checkpoint.files.by_path)
+    ):
+        other = _opened(entry, format_of)
+        if other and not other.has_model:
+            continue
+        if other and not os.path.isfile(entry / ADAPTER_CONFIG) and _is_another_version(other, names, checkpoint):
+            if given.is_dir() and is_folder and entry.is_file():
+                message = f"{entry} has other weights for the model in {checkpoint.path}"
+                raise FormatError(message, help=f"give one of these as the input: {_main_file(checkpoint)}, {entry}")
+            checkpoint.leave_out("are other versions of the model", [entry.name])
+            continue
+        for file in [entry] if entry.is_file() else _files_in(entry):
+            found.setdefault(str(file.relative_to(entry.parent)), file)
+    return found
+
+
+def _is_side_file(path: Path) -> bool:
+    return has_own_name(path.name) and path.is_file()
+
+
+def _is_side_folder(path: Path) -> bool:
+    """One with weights. Those of processors and sentence-transformers go with the config."""
+    if not path.is_dir() or path.name.startswith(".") or not os.access(path, os.R_OK | os.X_OK):
+        return False
+    names = os.listdir(path)
+    is_the_trainers = is_like_a_step(path.name) or is_training_state(path.name) or path.name in ("huggingface", "wandb")
+    if ADAPTER_CONFIG in names:  # whatever it is called, unless a trainer saved it as a step
+        is_the_trainers = "trainer_state.json" in names or (is_the_trainers and path.name[-1].isdigit())
+    has_weights = any(has_own_name(name) or _is_loaders_file(name) for name in names)
+    return has_weights and not (is_the_trainers or MANIFEST in names or is_side_folder(path.name))
+
+
+def _is_loaders_file(name: str) -> bool:
+    """Meta's `consolidated` files, in `original/`, are the model itself under other names."""
+    return is_weights(name) and name.startswith(("model.", "pytorch_model.", "adapter_model.", "diffusion_pytorch_"))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = (path for path in sorted(folder.glob("[!.]*")) if path.is_file())
+    return [path for path in files if not (is_weights(path.name) and is_training_state(path.name))]
+
+
+def _opened(path: Path, format_of: FormatOf) -> Checkpoint | None:
+    """None for what affinec cannot read, such as a pickled module. That is copied all the same."""
+    try:
+        format = format_of(path)
+        checkpoint = format(path, None) if format else None
+        return checkpoint if checkpoint and checkpoint.forms(0) else None
+    except AffinecError:
+        return None
+
+
+def _is_another_version(other: Checkpoint, names: set[str], model: Checkpoint) -> bool:
+    """Whether it has most of the model's tensors. A projector may repeat a few."""
+    theirs = other.forms(0).keys()
+    return 2 * sum(name in theirs or model.model_prefix + name in theirs for name in names) > len(names)
+
+
+def _main_file(checkpoint: Checkpoint) -> Path:
+    """An index or DCP's metadata is read before the files that it lists."""
+    return checkpoint.folder / MANIFEST if checkpoint.manifest else next(iter(checkpoint.files.by_path))
