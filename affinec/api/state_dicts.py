@@ -27,10 +27,12 @@ from affinec.ir.topology import Topology
 from affinec.layouts.dtensor.exchange import gather_sides
 from affinec.layouts.dtensor.group_state import GroupState
 from affinec.layouts.dtensor.live_state import LiveState, Weights
-from affinec.layouts.dtensor.names import published_map, saved_names
 from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.fp8 import fp8_settings
 from affinec.layouts.presets.specs import Preset, config_tensors, fitted_config, preset_layout, tensor_dtypes
+from affinec.model.identify import Origin, identify
+from affinec.model.pairing import identify_like
+from affinec.model.tensor_map import Shapes
 from affinec.model.wrappers import adapter_error, may_be_wrapped
 from affinec.runtime.transfer import Transfer, prepare
 
@@ -110,13 +112,18 @@ def _needs_unwrapping(control: Control, source: GroupState, target: GroupState) 
     return not control.reduce(fits, all)
 
 
-def published_layout(source: GroupState) -> LayoutIR:
-    """A source's layout over the tensors of the model's published files."""
+def published_layout(source: GroupState, files: Shapes | None = None) -> LayoutIR:
+    """A source's layout over the tensors of the model's published files, or of some `files` that have other names."""
     if error := adapter_error(source.entries):
         raise error
     if source.preset:
         return _preset_source(source)
-    return state_layout(source, wanted=saved_names(source), tensor_map=published_map(source))
+    if not files:
+        model = identify(source.config, source.shapes, Origin.LIVE)
+        return state_layout(source, wanted=model.shapes.keys() - model.tied.keys(), tensor_map=model.to_published)
+    stored, model = identify_like(identify(source.config, files, Origin.LIVE), source.shapes)
+    to_files = stored.to_published.inverse().only(model.found)
+    return state_layout(source, wanted=files, tensor_map=model.to_published.then(to_files))
 
 
 def _allocate(layout: LayoutIR, process: int, target: Weights, source: LiveState) -> None:

@@ -12,7 +12,7 @@ layout through a map is to compose pieces.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -24,6 +24,8 @@ from affinec.geometry.columns import Ints, ints
 from affinec.ir.layout import LayoutIR, Part, Pieces, Shape, Spread, Tensor
 from affinec.layouts.builder import Axes, LayoutBuilder, Shard, merged_axes
 from affinec.layouts.dsl.pieces import Block, divide, reach, rescaled, window
+
+Shapes = Mapping[str, Shape]
 
 Link = tuple[int, int, int, Axes]
 """The slot of a tensor, an offset in it, an offset in the tensor that has the link, and nested axes."""
@@ -107,6 +109,48 @@ class TensorMap:
         old = {name: mapped for name, mapped in self.old.items() if name in names}
         new = {name: self.new[name] for mapped in old.values() for name in mapped.names}
         return TensorMap(old, new, {name: why for name, why in self.refused.items() if name in names})
+
+    def agrees_with(self, other: TensorMap, name: str) -> bool:
+        """Whether two maps make the same of an old tensor."""
+        return self.old.get(name) == other.old.get(name) and (name in self.refused) == (name in other.refused)
+
+    def then(self, second: TensorMap) -> TensorMap:
+        """This map followed by another, which names only tensors that this one makes or keeps."""
+        if not second.old and not second.refused:
+            return self
+        if not self.old and not self.refused:
+            return second
+        kept = second.only(name for name in (*second.old, *second.refused) if name not in self.new)
+        builder = MapBuilder({name: mapped.shape for name, mapped in self.old.items()})
+        builder.new |= {**self.new, **second.new}
+        builder.refused |= self.refused
+        for name, (_, middles, links) in self.old.items():
+            for slot, offset, at, axes in links.links:
+                if (middle := middles[slot]) in second.refused:
+                    builder.refused[name] = second.refused[middle]
+                elif middle not in second.old:
+                    builder.link(name, middle, at, offset, axes)
+                else:
+                    _, names, onward = second.old[middle]
+                    for last, new_offset, old_offset, steps in onward.follow(offset, at, axes):
+                        builder.link(name, names[last], old_offset, new_offset, steps)
+        both = builder.finish()
+        return TensorMap({**both.old, **kept.old}, {**both.new, **kept.new}, {**both.refused, **kept.refused})
+
+    def inverse(self) -> TensorMap:
+        builder = MapBuilder(self.new)
+        for old, (shape, names, links) in self.old.items():
+            builder.new[old] = shape
+            for slot, offset, at, axes in links.links:
+                builder.link(names[slot], old, offset, at, flipped(axes))
+        return builder.finish()
+
+    def shapes(self, shapes: Shapes) -> dict[str, Shape]:
+        """Like `tensors`, for names and shapes alone."""
+        if not self.old and not self.refused:
+            return dict(shapes)
+        tensors = self.tensors(Tensor(name, None, shape) for name, shape in shapes.items())
+        return {name: tensor.shape for name, tensor in tensors.items()}
 
     def tensors(self, tensors: Iterable[Tensor]) -> dict[str, Tensor]:
         """What these tensors become, in their order. One that is made of several gets their widest dtype."""
@@ -210,6 +254,16 @@ class MapBuilder:
                 old[name] = Mapped(shape, tuple(slots), shared.setdefault(links, TensorLinks(links)))
         new = {name: self.new[name] for mapped in old.values() for name in mapped.names}
         return TensorMap(old, new, self.refused)
+
+
+def renaming(shapes: Shapes, new_name: Callable[[str], str]) -> TensorMap:
+    """The map that only renames. A tensor keeps its name if another has the new one."""
+    builder = MapBuilder(shapes)
+    for name, shape in shapes.items():
+        if (new := new_name(name)) not in shapes and new not in builder.new:
+            builder.new[new] = shape
+            builder.link(name, new, 0, 0, merged_axes([(math.prod(shape), 1, 1)]))
+    return builder.finish()
 
 
 def stacked_experts(shapes: Mapping[str, Shape]) -> TensorMap:

@@ -1,12 +1,15 @@
 """Sees through what trainers wrap a model in, to the names that the model itself gives its tensors."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Collection, Iterable
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from affinec.errors import InvalidMapError
+
+if TYPE_CHECKING:
+    import torch
 
 _INSERTED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 """The parts that `torch.compile`, activation checkpointing and FSDP1 put anywhere in a name."""
@@ -28,6 +31,15 @@ _MERGE_LAYERS = (
     f"call `merge()` on each of `model.modules()` that has it {_WHEN}, and `unmerge()` before training goes on"
 )
 """A model that has had transformers' own `add_adapter` has no method for it."""
+
+
+def without_wrappers(name: str) -> str:
+    """A stored name without what DDP, FSDP, `torch.compile` and activation checkpointing add. peft's parts stay."""
+    if "module" in name or "_orig_mod" in name:
+        name = _without_inserted(name)
+        while name.startswith(_AROUND):
+            name = name.removeprefix(_AROUND)
+    return name
 
 
 def may_be_wrapped(keys: Iterable[str]) -> bool:

@@ -24,14 +24,14 @@ def remedy(weights: Weights, mismatch: Mismatch) -> str:
     if starts := [name.removesuffix(wanted) for name in weights.tensors if name.endswith(f".{wanted}")]:
         options = (option("prefix", weights.checkpoint.model_prefix + start) for start in starts[:3])
         return f"the names have a prefix; choose the model with {' or '.join(options)}"
-    if weights.expected and mismatch.only_heads_differ(weights.expected.base_model):
+    if weights.model and mismatch.only_heads_differ(weights.model.base_model):
         return "if the model has another head, such as a classifier's, name its class in `architectures` of the config"
     return ""
 
 
 def advise_on_output(weights: Weights, file_names: str, to: Preset | None) -> Weights:
     """Says where a loader of the output would not get the model. With a spec, the tensors need be no model."""
-    path, expected = weights.checkpoint.path, weights.expected
+    path, model = weights.checkpoint.path, weights.model
     if to is None or weights.is_adapter:
         return weights
     if not weights.checkpoint.has_model:
@@ -40,7 +40,7 @@ def advise_on_output(weights: Weights, file_names: str, to: Preset | None) -> We
         text = f"{path} has no {CONFIG}, so the tensors are not checked, and keep their names"
         text += "; from_pretrained needs one in the output" if file_names == "hf" else ""
         return weights.noting(f"{text}. Give it with {option('config')}")
-    if file_names == "dcp" and expected and expected.differs_in_memory and not to.follows_memory:
+    if file_names == "dcp" and model and model.differs_in_memory and not to.follows_memory:
         text = "transformers has other names for these tensors in memory, so dcp.load cannot fill its model from them"
         return weights.noting(f"{text}; use affinec.load_into, or write {option('to', 'dcp:stacked=1')}")
     return weights

@@ -27,9 +27,11 @@ from affinec.formats.safetensors import Safetensors
 from affinec.ir.dtypes import FLOAT_BITS, DType, holds
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.presets.specs import Preset
-from affinec.model.architectures import expect_of, in_prediction_layers, language_config
-from affinec.model.expected import DERIVED, HEAD, Expected, adding_base_model, architecture_of
-from affinec.model.tensor_map import reexpress
+from affinec.model.by_names import adding_base_model
+from affinec.model.config import architecture_of, in_prediction_layers, language_config
+from affinec.model.description import DERIVED, HEAD, Model
+from affinec.model.identify import Origin, identify
+from affinec.model.tensor_map import TensorMap, reexpress
 from affinec.model.transformers.child import one_child
 
 
@@ -46,7 +48,7 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
                 f"{option('ignore')} does not go with {option('spec')}: a spec leaves a tensor behind with `drop`"
             )
         if choices.dtype is not None:  # only to learn what the model keeps in f32
-            weights = replace(weights, expected=identify(weights, choices.dtype).expected)
+            weights = replace(weights, model=identified(weights, choices.dtype).model)
         weights = choose_kept(weights, choices, quantizes=False)
         target = spec_target(weights, opened.target, choices.dtype)
         return config_for(weights, target, opened.config), target
@@ -56,7 +58,7 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
         raise adapter_refusal(weights, f"`{to}`")
     require_config(weights.checkpoint, weights.config, to)
     weights, to = choose_fp8(weights, to, choices.dtype)
-    weights = check_against_config(identify(weights, choices.dtype), to, choices)
+    weights = check_against_config(identified(weights, choices.dtype), to, choices)
     weights = check_integers(weights, choices)
     if not is_plain_copy(weights, to):
         weights = untie(name_tensors(weights, to), memory)
@@ -85,45 +87,34 @@ def check_quantization(weights: Weights, to: Preset | None, dtype: DType | None)
         raise quantization.refusal(f"cut for `{to}`", help)
 
 
-def identify(weights: Weights, dtype: DType | None = None) -> Weights:
-    """Finds what the config expects. If the weights are only the language model of a larger one, so is the config."""
+def identified(weights: Weights, dtype: DType | None = None) -> Weights:
+    """With their model, and with the config that it was found by."""
     if weights.is_adapter or not weights.config:
         return weights
-    if not architecture_of(weights.config):
-        return weights.noting("the weights are not checked against their config, because it has no `model_type`")
     rounds = dtype is not None and any(d in FLOAT_BITS and not holds(dtype, d) for d, _ in weights.tensors.values())
     quantized = quantized_modules(weights.tensors) if weights.quantization else None  # which a config cannot check
     shapes = {name: shape for name, shape in weights.shapes.items() if not (quantized and quantized(name))}
-    configs = [weights.config, *filter(None, [language_config(weights.config)])]
-    found, unknown = [], ""
-    for config in reversed(configs) if weights.checkpoint.prefix else configs:
-        expected = expect_of(config, shapes, dtype if rounds else None)
-        if isinstance(expected, str):
-            unknown = unknown or expected
-            if config is weights.config:  # a part of a model is no measure for the whole
-                break
-            continue
-        if quantized:
-            optional = expected.optional.union(filter(quantized, expected.shapes))
-            expected = replace(expected, optional=optional, certain=False)
-        found.append(replace(weights, config=config, expected=expected))
-        if not expected.mismatch.size:
-            break
-    if not found:
-        return weights.noting(f"the weights are not checked against their config, because {unknown}")
-    return min(found, key=lambda each: each.expected.mismatch.size if each.expected else 0)
+    origin = Origin.FILES if isinstance(weights.checkpoint, Safetensors) else Origin.TRAINER
+    has_prefix = bool(weights.checkpoint.prefix)
+    model = identify(weights.config, shapes, origin, dtype=dtype if rounds else None, has_prefix=has_prefix)
+    if model.unknown:
+        return weights.noting(f"the weights are not checked against their config, because {model.unknown}")
+    if quantized:
+        optional = model.optional.union(filter(quantized, model.shapes))
+        model = replace(model, optional=optional, doubt="it is quantized")
+    return replace(weights, config=model.config, model=model)
 
 
 def is_plain_copy(weights: Weights, to: Preset) -> bool:
     """Whether a model's own files are written again as such. Every tensor then stays, under its name."""
-    in_memory = weights.expected is not None and weights.expected.in_memory
+    in_memory = weights.model is not None and weights.model.in_memory
     return to.holds_whole_tensors and weights.stays_safetensors and weights.checkpoint.ranks == [0] and not in_memory
 
 
-def _mismatch_text(expected: Expected, what: str) -> str:
-    lines = [f"{what} are not those of the {expected.architecture} in the config", *expected.mismatch.lines()]
-    misshapen = expected.mismatch.misshapen.keys()
-    origins = [n for n in expected.stored if n not in misshapen and not misshapen.isdisjoint(expected.names(n))]
+def _mismatch_text(model: Model, what: str) -> str:
+    lines = [f"{what} are not those of the {model.architecture} in the config", *model.mismatch.lines()]
+    misshapen = model.mismatch.misshapen.keys()
+    origins = [n for n in model.stored if n not in misshapen and not misshapen.isdisjoint(model.names(n))]
     return "\n".join(lines + ([f"  those of the wrong shape are stored in {some(origins)}"] if origins else []))
 
 
@@ -131,99 +122,100 @@ def check_against_config(weights: Weights, to: Preset, choices: Choices) -> Weig
     if (method := configured_method(weights.config)) and not weights.quantization:
         text = f"the config says that the model is quantized ({method}), but the weights are plain"
         weights = weights.warning(f"{text}; loaders may need the config without its `quantization_config`")
-    if (expected := weights.expected) is None or not expected.mismatch.size:
+    if (model := weights.model) is None or not model.mismatch.size:
         return weights
-    text = _mismatch_text(expected, f"the weights in {weights.checkpoint.path}")
+    text = _mismatch_text(model, f"the weights in {weights.checkpoint.path}")
     # A family that the user names has the last word, and the preset checks the weights against it.
-    binding = expected.certain and not choices.allow_mismatch and "family" not in to.options
-    if binding and expected.mismatch.harmful and not is_plain_copy(weights, to):
+    binding = not model.doubt and not choices.allow_mismatch and "family" not in to.options
+    if binding and model.mismatch.harmful and not is_plain_copy(weights, to):
         help = f"name the model's own config with {option('config')}"
-        help += f", or leave tensors behind with {option('ignore')}" if expected.mismatch.further else ""
+        help += f", or leave tensors behind with {option('ignore')}" if model.mismatch.further else ""
         help += "" if to.cuts_by_role else f"; {option('allow_mismatch', True)} writes the weights as they are"
-        raise FormatError(text, help=remedy(weights, expected.mismatch) or help)
+        raise FormatError(text, help=remedy(weights, model.mismatch) or help)
     if binding and to.cuts_by_role:
-        surplus = {name for name in expected.mismatch.surplus if not is_other_head(name)}
-        if stored := [name for name in expected.stored if surplus.intersection(expected.names(name))]:
+        surplus = {name for name in model.mismatch.surplus if not is_other_head(name)}
+        if stored := [name for name in model.stored if surplus.intersection(model.names(name))]:
             raise FormatError(
                 text, help=f"`{to}` has no place for them; leave them behind, as with {option('ignore', stored[0])}"
             )
-    return weights.warning(text + "\n  a loader will refuse them, or make another model" * expected.mismatch.harmful)
+    return weights.warning(text + "\n  a loader will refuse them, or make another model" * model.mismatch.harmful)
 
 
 def check_integers(weights: Weights, choices: Choices) -> Weights:
     """Integers in place of floating weights are quantized values that lost their scales. Moving them does no harm."""
-    if (expected := weights.expected) is None or weights.quantization:
+    if (model := weights.model) is None or weights.quantization:
         return weights
-    floating = expected.shapes.keys() - expected.not_floating
+    floating = model.shapes.keys() - model.not_floating
     integers = (n for n, (own, _) in weights.tensors.items() if own.torch_name.startswith(("int", "uint", "bool")))
-    if not (found := [name for name in integers if not floating.isdisjoint(expected.names(name))]):
+    if not (found := [name for name in integers if not floating.isdisjoint(model.names(name))]):
         return weights
     text = f"{weights.checkpoint.path} has integers with no scales where the model has floating weights: {some(found)}"
-    if choices.dtype is not None and expected.certain and not choices.allow_mismatch:
+    if choices.dtype is not None and not model.doubt and not choices.allow_mismatch:
         raise FormatError(
             text, help=f"start from the unquantized model; {option('allow_mismatch', True)} leaves them as they are"
         )
     return weights.warning(text)
 
 
+@one_child()
 def check_spec_buffers(weights: Weights, target: LayoutIR) -> Weights:
     """A spec names buffers as it likes. But in Hugging Face's files they will be taken for the config's tensors."""
     if architecture_of(weights.config) and not (weights.quantization or weights.is_adapter):
-        written = expect_of(weights.config, {buffer.name: buffer.shapes[0] for buffer in target.buffers})
-        if not isinstance(written, str) and written.mismatch.size:
+        written = identify(weights.config, {buffer.name: buffer.shapes[0] for buffer in target.buffers}, Origin.FILES)
+        if written.mismatch.size:
             return weights.warning(_mismatch_text(written, "the spec's buffers"))
     return weights
 
 
 def name_tensors(weights: Weights, to: Preset) -> Weights:
     """Gives the tensors the names that the preset wants, and leaves behind what loaders skip."""
-    expected, keeps_names = weights.expected, weights.layout.is_quantized  # its derived tensors are named after these
+    model, keeps_names = weights.model, weights.layout.is_quantized  # its derived tensors are named after these
     if (
-        expected
-        and not (weights.quantization or keeps_names or expected.mismatch.misshapen)
-        and _wants_published(weights, expected, to)
+        model
+        and not (weights.quantization or keeps_names or model.mismatch.misshapen)
+        and _wants_published(weights, model, to)
     ):
         weights = publish(weights)
     if to.cuts_by_role and not keeps_names:
         weights = replace(weights, layout=reexpress(weights.layout, adding_base_model(weights.shapes)))
-    wanted = expected.shapes if expected else {}
+    wanted = model.shapes if model else {}
     # The preset decides about prediction layers, which transformers skips and others load.
-    skipped = expected.skipped if expected and to.cuts_by_role else frozenset[str]()
+    skipped = model.skipped if model and to.cuts_by_role else frozenset[str]()
     skipped -= in_prediction_layers(weights.config, skipped)
-    derived = [n for n in weights.tensors if (expected or to.cuts_by_role) and DERIVED.fullmatch(n)]
+    derived = [n for n in weights.tensors if (model or to.cuts_by_role) and DERIVED.fullmatch(n)]
     unused = [name for name in weights.tensors if name in skipped]
     return weights.leaving([name for name in derived + unused if name not in wanted], "are not loaded by the model")
 
 
-def _wants_published(weights: Weights, expected: Expected, to: Preset) -> bool:
+def _wants_published(weights: Weights, model: Model, to: Preset) -> bool:
     if to.holds_whole_tensors and weights.stays_safetensors:
-        return expected.in_memory  # any other names that it reads are those that the model was published with
+        return model.in_memory  # any other names that it reads are those that the model was published with
     return not to.holds_parameters
 
 
 def publish(weights: Weights) -> Weights:
     """Under the published names."""
-    if (expected := weights.expected) is None:
+    if (model := weights.model) is None:
         return weights
-    kept = {new for name in expected.kept_in_f32 for new in expected.names(name)}
-    published = replace(expected, stored=expected.found, maps=(), kept_in_f32=expected.kept_in_f32 | kept)
-    return replace(weights, layout=expected.published(weights.layout), expected=published)
+    kept = {new for name in model.kept_in_f32 for new in model.names(name)}
+    published = replace(model, stored=model.found, to_published=TensorMap(), kept_in_f32=model.kept_in_f32 | kept)
+    return replace(weights, layout=model.published(weights.layout), model=published)
 
 
 def untie(weights: Weights, memory: int) -> Weights:
     """Leaves one tensor of each tie, under the name that files have. Copies that differ are two, as in transformers."""
-    if (expected := weights.expected) is None or not expected.tied or weights.quantization:
+    if (model := weights.model) is None or not model.tied or weights.quantization:
         return weights
-    stored = {new[0]: name for name in expected.stored if len(new := expected.names(name)) == 1}
+    stored = {new[0]: name for name in model.stored if len(new := model.names(name)) == 1}
     stored = {published: name for published, name in stored.items() if name in weights.tensors}
     lone = {}
-    for name, twin in expected.tied.items():
+    for name, twin in model.tied.items():
         # Under the name of a twin that is left behind, it would be left behind too.
         if name in stored and twin not in stored and twin not in weights.left_behind:
             lone[stored[name]], stored[twin] = twin, twin
             del stored[name]
     weights = replace(weights, layout=merged(weights.layout, lone))
-    twins = {stored[name]: stored[twin] for name, twin in expected.tied.items() if name in stored and twin in stored}
+    twins = {stored[name]: stored[twin] for name, twin in model.tied.items() if name in stored and twin in stored}
     if not twins:
         return weights
     workers = Workers(weights.checkpoint, *share_memory(memory), lambda done: None)
@@ -232,15 +224,15 @@ def untie(weights: Weights, memory: int) -> Weights:
     if not apart:
         return weights
     text = f"the config ties {some(apart)} to `{twins[apart[0]]}`, but their values differ, so both are kept"
-    if not all(name.endswith(HEAD) for name in expected.tied):
+    if not all(name.endswith(HEAD) for name in model.tied):
         return weights.warning(text)
     # Other programs than transformers would go by the config, and skip the head.
     config = {**weights.config, "tie_word_embeddings": False}
     if language_config(config):
         config["text_config"] = {**config["text_config"], "tie_word_embeddings": False}
-    if expected.full_config:
+    if model.full_config:
         weights = replace(
-            weights, expected=replace(expected, full_config={**expected.full_config, "tie_word_embeddings": False})
+            weights, model=replace(model, full_config={**model.full_config, "tie_word_embeddings": False})
         )
     return replace(weights, config=config).warning(f"{text}, and `tie_word_embeddings` becomes false")
 
@@ -252,8 +244,8 @@ def choose_kept(weights: Weights, choices: Choices, quantizes: bool) -> Weights:
             raise OptionError(f"{option('keep_dtype')} is for {option('dtype')} and {option('quantize')}")
         return weights
     asked = matching(choices.keep_dtype, weights.tensors, option("keep_dtype"))
-    expected = weights.expected
-    listed = {n for n in weights.tensors if expected and not expected.kept_in_f32.isdisjoint([n, *expected.names(n)])}
+    model = weights.model
+    listed = {n for n in weights.tensors if model and not model.kept_in_f32.isdisjoint([n, *model.names(n)])}
     if kept := kept_tensors(weights.tensors, dtype, listed):
         weights = weights.noting(f"not cast to {dtype}, because they need their precision: {some(kept)}")
     if dtype.size == 1 and any(own in FLOAT_BITS and own != dtype for own, _ in weights.tensors.values()):

@@ -1,11 +1,11 @@
-"""Pairs the tensors of a checkpoint with those of a live model, which may call, stack or tie them otherwise."""
+"""The layouts of a load: a checkpoint and a live target over the same tensors, or the reason why there are none."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from affinec.checkpoint.decide.advice import adapter_refusal, remedy
-from affinec.checkpoint.decide.conversion import identify
+from affinec.checkpoint.decide.conversion import identified
 from affinec.checkpoint.decide.quantized import find_quantization, quantized_modules
 from affinec.checkpoint.decide.ties import merged, unequal
 from affinec.checkpoint.decide.weights import Weights
@@ -14,9 +14,11 @@ from affinec.errors import AffinecError, InvalidMapError
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.fp8 import SCALES
 from affinec.layouts.presets.specs import tensors_of
-from affinec.model.architectures import expect_of
-from affinec.model.expected import DERIVED, EMBEDDING, HEAD, Expected, Shapes, architecture_of, by_names_alone
+from affinec.model.by_names import by_names_alone
+from affinec.model.description import Model
 from affinec.model.mismatch import Mismatch
+from affinec.model.pairing import Pair, identify_like
+from affinec.model.tensor_map import Shapes
 from affinec.model.transformers.child import one_child
 
 _ONLY_COPIED = "load it into tensors of the stored dtypes, with all their scales, or use the unquantized model"
@@ -35,24 +37,19 @@ def pair(weights: Weights, target: LayoutIR, same_memory: Mapping[str, str], tho
 
     The config is consulted only if the names do not fit, or if `thorough` and some are unused: it may take seconds.
     """
-    stored, held = weights.shapes, _shapes(target)
-    tied = {HEAD: EMBEDDING} if weights.config.get("tie_word_embeddings") else {}
-    found = Expected("", stored, stored, tied), Expected("", held, held)
-    mismatch = _compare(*found, same_memory)
-    if (mismatch.missing or mismatch.misshapen or (thorough and mismatch.surplus)) and not weights.quantization:
-        published = _published(weights, held)
-        if _gravity(other := _compare(*published, same_memory)) <= _gravity(mismatch):
-            found, mismatch = published, other
-    if mismatch.missing or mismatch.misshapen:
+    held = {name: tensor.shape for name, tensor in target.tensors.items()}
+    sides = Pair.as_named(weights.config, weights.shapes, held, same_memory)
+    if (sides.mismatch.harmful or (thorough and sides.mismatch.surplus)) and not weights.quantization:
+        published = Pair(*_models(weights, held), same_memory)
+        if sides.mismatch.harmful or not published.mismatch.harmful:
+            sides = published
+    if (mismatch := sides.mismatch).harmful:
         _blame_quantization(weights, target, mismatch)
         raise _refusal(weights, mismatch)
 
-    theirs, ours = found
-    source, target = theirs.published(weights.layout), ours.published(target)
-    twins = _twins(ours, same_memory)
-    stand_ins = _stand_ins(theirs, ours, twins)
-    target = merged(target, stand_ins)
-    _check_copies(weights, source, target, {stand_ins.get(a, a): stand_ins.get(b, b) for a, b in twins.items()})
+    source, stand_ins = sides.source.published(weights.layout), sides.stand_ins
+    target = merged(sides.target.published(target), stand_ins)
+    _check_copies(weights, source, target, {stand_ins.get(a, a): stand_ins.get(b, b) for a, b in sides.twins.items()})
     buffers = tuple(buffer for buffer in target.buffers if buffer.name not in same_memory)
     target = replace(target, buffers=buffers, drops=("*",))
     _check_quantized_copy(weights, source, target, mismatch.surplus)
@@ -88,48 +85,12 @@ def _refusal(weights: Weights, mismatch: Mismatch) -> AffinecError:
     return InvalidMapError("\n".join(lines), help=help)
 
 
-def _shapes(layout: LayoutIR) -> Shapes:
-    return {name: tensor.shape for name, tensor in layout.tensors.items()}
-
-
-def _gravity(mismatch: Mismatch) -> tuple[int, int]:
-    return len(mismatch.missing) + len(mismatch.misshapen), len(mismatch.surplus)
-
-
 @one_child()
-def _published(weights: Weights, held: Shapes) -> tuple[Expected, Expected]:
-    """The checkpoint's tensors and the target's, each as published ones."""
-    weights = identify(weights)
-    ours = expect_of(weights.config, held) if weights.expected and architecture_of(weights.config) else ""
-    if weights.expected is None or isinstance(ours, str):
-        return by_names_alone(weights.shapes), by_names_alone(held)
-    return weights.expected, ours
-
-
-def _twins(ours: Expected, same_memory: Mapping[str, str]) -> dict[str, str]:
-    pairs = (zip(ours.names(name), ours.names(first), strict=False) for name, first in same_memory.items())
-    return {name: twin for each in pairs for name, twin in each}
-
-
-def _stand_ins(theirs: Expected, ours: Expected, twins: Mapping[str, str]) -> dict[str, str]:
-    """For each tensor of the target that is not stored, a stored one that the config or the target ties it to."""
-    groups: dict[str, list[str]] = {}
-    for name, twin in [*theirs.tied.items(), *twins.items()]:
-        group = list(dict.fromkeys([*groups.get(twin, [twin]), *groups.get(name, [name])]))
-        groups |= dict.fromkeys(group, group)
-    absent = (name for name in ours.found if name not in theirs.found)
-    stored = ((name, [other for other in groups.get(name, ()) if other in theirs.found]) for name in absent)
-    return {name: others[0] for name, others in stored if others}
-
-
-def _compare(theirs: Expected, ours: Expected, same_memory: Mapping[str, str]) -> Mismatch:
-    stand_ins = _stand_ins(theirs, ours, _twins(ours, same_memory))
-    stored = {name: theirs.found.get(stand_ins.get(name, name)) for name in ours.found}
-    misshapen = {n: (shape, ours.found[n]) for n, shape in stored.items() if shape not in (None, ours.found[n])}
-    used = {theirs.tied.get(name, name) for name in (*ours.found, *stand_ins.values())} | theirs.skipped
-    unused = [name for name in theirs.found if theirs.tied.get(name, name) not in used and not DERIVED.fullmatch(name)]
-    missing = [name for name, shape in stored.items() if shape is None]
-    return Mismatch(missing, {name: (a or (), b) for name, (a, b) in misshapen.items()}, [], unused)
+def _models(weights: Weights, held: Shapes) -> tuple[Model, Model]:
+    """Those of the checkpoint and of the target."""
+    if (model := identified(weights).model) is None:
+        return by_names_alone(weights.shapes, "no config"), by_names_alone(held, "no config")
+    return identify_like(model, held)
 
 
 def _check_copies(weights: Weights, source: LayoutIR, target: LayoutIR, twins: Mapping[str, str]) -> None:

@@ -13,9 +13,8 @@ from affinec.ir.layout import LayoutIR, Tensor
 from affinec.layouts.presets.declarations import Tensors
 from affinec.layouts.presets.family import family_of
 from affinec.layouts.presets.specs import Config, Preset, preset_layout
-from affinec.model.ask_transformers import transformers_is_installed
-from affinec.model.expected import EMBEDDING, HEAD
-from affinec.model.transformers.child import with_transformers
+from affinec.model.description import EMBEDDING, HEAD
+from affinec.model.transformers.child import transformers_is_installed, with_transformers
 
 _FINAL_NORM = "model.norm.weight"
 
@@ -32,7 +31,7 @@ def spec_target(weights: Weights, target: LayoutIR, dtype: DType | None) -> Layo
 
 def preset_target(weights: Weights, preset: Preset, dtype: DType | None) -> LayoutIR:
     tensors = weights.tensors if dtype is None else cast_tensors(weights.tensors, dtype, weights.kept)
-    config = (weights.expected and weights.expected.full_config) or weights.config
+    config = (weights.model and weights.model.full_config) or weights.config
     try:
         if preset.cuts_by_heads and _lacks_language_head(weights):
             layout = _with_own_head(config, preset, tensors)
@@ -66,7 +65,7 @@ def _asks_transformers(config: Config, preset: Preset, tensors: Tensors) -> bool
 def _lacks_language_head(weights: Weights) -> bool:
     if HEAD in weights.tensors or not {EMBEDDING, _FINAL_NORM} <= weights.tensors.keys():
         return False
-    return any(map(is_other_head, weights.tensors)) or not (weights.expected is None or HEAD in weights.expected.tied)
+    return any(map(is_other_head, weights.tensors)) or not (weights.model is None or HEAD in weights.model.tied)
 
 
 def _with_own_head(config: Config, preset: Preset, tensors: Tensors) -> LayoutIR:

@@ -10,7 +10,7 @@ from affinec.checkpoint.execute.workers import Workers
 from affinec.formats.base import Checkpoint
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.dsl.config import config_value
-from affinec.model.expected import HEAD
+from affinec.model.description import HEAD
 from affinec.plan.planner import plan_transfers
 
 _INNER_EMBEDDING = "model.language_model.embed_tokens.weight"
@@ -31,7 +31,7 @@ def merged(layout: LayoutIR, twins: Mapping[str, str]) -> LayoutIR:
 
 def tied_buffers(weights: Weights, target: LayoutIR) -> Mapping[str, str]:
     """Each name that the model ties to another, and that other. A target may have the names in memory."""
-    tied = dict(weights.expected.tied) if weights.expected else {}
+    tied = dict(weights.model.tied) if weights.model else {}
     ties_head = any(name.endswith(HEAD) for name in tied) or config_value(weights.config, "tie_word_embeddings")
     if ties_head and any(buffer.name == _INNER_EMBEDDING for buffer in target.buffers):
         tied[HEAD] = _INNER_EMBEDDING

@@ -15,7 +15,7 @@ from affinec.formats.safetensors import ADAPTER_FILES
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.presets.specs import Config, tensors_of
-from affinec.model.expected import Expected
+from affinec.model.description import Model
 
 
 class Choices(NamedTuple):
@@ -36,7 +36,7 @@ class Weights:
     checkpoint: Checkpoint
     layout: LayoutIR
     config: Config = field(default_factory=dict)
-    expected: Expected | None = None  # None if there is no config, or its architecture is unknown
+    model: Model | None = None  # None if there is no config, or its architecture is unknown
     stays_safetensors: bool = False  # whether the files are safetensors, and so is what they become
     left_behind: frozenset[str] = frozenset()  # tensors of the layout that no target gets
     kept: frozenset[str] = frozenset()  # that must not be cast

@@ -7,15 +7,12 @@ from typing import NamedTuple
 from affinec.api.state_dicts import published_layout
 from affinec.cluster.agreement import all_or_none
 from affinec.cluster.control import Control
-from affinec.errors import AffinecError
 from affinec.integrations.vllm.group import Buffers
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.dtensor.exchange import gather_sides
 from affinec.layouts.dtensor.group_state import GroupState
 from affinec.layouts.dtensor.live_state import LiveState, Weights
-from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.presets.specs import Config
-from affinec.model.transformers.model import known_model
 
 
 class TrainerWeights(NamedTuple):
@@ -45,14 +42,5 @@ def _layout_for(state: GroupState, published: LayoutIR, files: Mapping[str, Shap
 
     Gemma 3's have older names, for one. So the files that the server has loaded decide, where it has any.
     """
-
-    def misfits(layout: LayoutIR) -> int:
-        return sum(files.get(name) != tensor.shape for name, tensor in layout.tensors.items())
-
-    if state.preset or not files or not misfits(published):
-        return published
-    try:
-        to_files = known_model(state.config).to_files(files).only(state.entries)
-        return min(published, state_layout(state, wanted=files, tensor_map=to_files), key=misfits)
-    except AffinecError:
-        return published  # the files are another model's, and the workers will say how it differs
+    fits = all(files.get(name) == tensor.shape for name, tensor in published.tensors.items())
+    return published if state.preset or not files or fits else published_layout(state, files)

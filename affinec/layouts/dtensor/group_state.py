@@ -123,6 +123,10 @@ class GroupState:
         entries = (entry for description in self.descriptions[1:] for entry in description.entries)
         return {name for name, _, placement, _ in entries if placement.shape != self.forms[name][1]}
 
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: self.shape_of(name) for name in self.entries}
+
     def shape_of(self, name: str) -> Shape:
         if name not in self._disputed:
             return self.forms[name][1]

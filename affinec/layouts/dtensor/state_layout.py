@@ -13,8 +13,8 @@ from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape, Tensor
 from affinec.layouts.builder import Encoding, LayoutBuilder, Shard, Sharding
 from affinec.layouts.dtensor.group_state import GroupState, StateEntry
-from affinec.layouts.dtensor.names import map_towards
 from affinec.layouts.dtensor.placements import Runs, held_runs, length, possible_cuts
+from affinec.model.pairing import map_towards
 from affinec.model.tensor_map import TensorLinks, TensorMap
 
 HeldIndices = tuple[Runs, ...]
@@ -26,17 +26,24 @@ def state_layout(
 ) -> LayoutIR:
     """The logical tensors are those of `like`, or else the state dicts' own, under the `wanted` names if they can.
 
-    The keys stand for those tensors through `tensor_map`. By default that is the one that fits the names best.
+    The keys stand for those tensors through `tensor_map`. By default they keep their names if those are wanted.
     """
     if not state.descriptions:
         raise InvalidMapError(f"no process holds a tensor of the {state.side}")
-    tensor_map = tensor_map or map_towards(state, like.tensors if like else wanted)
+    tensor_map = tensor_map or _map_towards(state, like.tensors if like else wanted)
     reader = _StateReader(state, like, wanted, tensor_map)
     for name in state.entries:
         reader.add_buffers(name)
     grid = reader.grid
     names = ["process"] if grid.ndim == 1 else ["copy", *map("axis{}".format, range(grid.ndim - 1))]
     return reader.builder.finish(state.side, tuple(zip(names, grid.shape, strict=True)), grid.flatten().tolist())
+
+
+def _map_towards(state: GroupState, wanted: Collection[str]) -> TensorMap:
+    lacking = (name for name in state.entries if name not in wanted)
+    if not wanted or all(any(twin in wanted for twin in state.tied[name]) for name in lacking):
+        return TensorMap()
+    return map_towards(state.config, state.shapes, wanted)
 
 
 def _meshes(state: GroupState, name: str, entries: Mapping[int, StateEntry]) -> list[Ints]:

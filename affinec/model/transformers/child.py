@@ -1,5 +1,6 @@
 """Runs what needs transformers in a child process, because importing it takes hundreds of MiB that never come back."""
 
+import importlib.util
 import os
 import pickle
 import subprocess
@@ -54,20 +55,22 @@ _current: ContextVar[_Child] = ContextVar("child")
 
 
 @contextmanager
-def one_child() -> Iterator[_Child]:
+def one_child() -> Iterator[None]:
     """All calls within share a child, which ends with the outermost `with`."""
     with ExitStack() as cleanup:
         if _current.get(None) is None:
             cleanup.callback(_current.reset, _current.set(_Child(cleanup)))
-        yield _current.get()
+        yield
+
+
+def transformers_is_installed() -> bool:
+    return importlib.util.find_spec("transformers") is not None
 
 
 def with_transformers(function: Callable[..., T], *arguments: Any) -> T:
-    """Calls a function that may import transformers: here if that is imported already, and else in a child."""
-    if "transformers" in sys.modules:
-        return function(*arguments)
-    with one_child() as child:
-        return child.call(function, *arguments)
+    """Calls a function that may import transformers: in the child of `one_child`, unless it is imported already."""
+    child = None if "transformers" in sys.modules else _current.get(None)
+    return child.call(function, *arguments) if child else function(*arguments)
 
 
 def _serve() -> None:
