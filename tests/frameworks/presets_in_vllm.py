@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from unittest.mock import MagicMock
 
@@ -24,7 +25,10 @@ MODELS = (
     "gpt_oss",
     "gemma3_mm",
     "qwen3_vl",
+    "qwen3_5",
+    "gemma4_mm",
 )
+CACHE_SCALE = re.compile(r"attn\.(q|k|v|prob)_scale$")  # in a quantized model, and in no file
 
 
 class LoadingOnly(CpuPlatform):
@@ -39,6 +43,21 @@ class LoadingOnly(CpuPlatform):
     @classmethod
     def get_device_communicator_cls(cls):
         return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+
+
+def without_sparse_kernels():
+    """GLM-5's kernel of attention needs a GPU. The dense one has the same parameters, and the indexer stays."""
+    kernel = importlib.import_module("vllm.model_executor.layers.attention.mla_attention").MLAAttention
+    build = kernel.__init__
+    kernel.__init__ = lambda *arguments, **options: build(*arguments, **options | {"use_sparse": False})
+
+
+def without_fp8_kernels():
+    """They need a GPU too. vLLM still builds and loads the layers."""
+    fp8 = importlib.import_module("vllm.model_executor.layers.quantization.fp8")
+    backends = importlib.import_module("vllm.model_executor.layers.fused_moe.oracle.fp8").Fp8MoeBackend
+    fp8.init_fp8_linear_kernel = MagicMock()
+    fp8.select_fp8_moe_backend = MagicMock(return_value=(backends.TRITON, None))
 
 
 def import_vllm():
@@ -77,11 +96,15 @@ def check(folder, options, shards):
         distributed.init_distributed_environment(dist.get_world_size(), dist.get_rank(), "env://", 0, "gloo")
         distributed.initialize_model_parallel(tp, pp)
         model = initialize_model(config)
-        model.load_weights(load_file(folder / "model.safetensors").items())
+        loaded = model.load_weights(load_file(folder / "model.safetensors").items())
         distributed.destroy_model_parallel()
-    return {name: parameter.data for name, parameter in model.named_parameters()}, shards, 0
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in loaded}
+    weights = {name: x.data for name, x in model.named_parameters() if not CACHE_SCALE.search(name)}
+    return weights | buffers, shards, 0
 
 
 if __name__ == "__main__":
     import_vllm()
+    without_fp8_kernels()
+    without_sparse_kernels()
     run_cases(check)

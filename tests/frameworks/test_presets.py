@@ -9,9 +9,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import affinec
 from affinec.layouts.presets.specs import Preset
 from tests.layouts.presets.zoo import forms, reshard, with_prediction_layer
 
+FP8 = "block_rows=2,block_columns=2"
 CASES = {
     "vllm": {
         "llama": ["tp=4", "tp=2,pp=2"],
@@ -29,6 +31,15 @@ CASES = {
         "gemma3": ["tp=4"],
         "gemma3/pooling_head": ["tp=2,pp=2"],
         "qwen3_vl": ["tp=4", "tp=2,pp=2"],
+        "glm_moe_dsa": ["pp=4", "tp=2,pp=2", "tp=2,ep=4", f"tp=2,pp=2,{FP8}"],
+        "glm_moe_dsa/shared_indexers": ["tp=4,ep=4"],
+        "qwen3_5_text": ["tp=2,pp=2"],
+        "qwen3_5_moe_text": ["tp=4"],
+        "qwen3_5": ["pp=4", "tp=4"],
+        "qwen3_5_moe": ["tp=2,pp=2,ep=2", "tp=2,ep=4", f"tp=2,pp=2,{FP8}"],
+        "gemma4_text": ["tp=2,pp=2"],
+        "gemma4": ["pp=4", "tp=2,pp=2", "tp=2,ep=4", f"tp=2,pp=2,{FP8}"],
+        "gemma4/small": ["tp=4"],
     },
     "megatron": {
         "llama": ["tp=4", "tp=2,pp=2,vpp=2"],
@@ -48,8 +59,18 @@ AS_INSTALLED = {"vllm": "routed=1,dtype=bf16", "megatron": "te=0"}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 
 
+def write_fp8_case(files, preset, folder):
+    """vLLM loads the model as `hf` quantizes it, and the preset cuts those files."""
+    affinec.convert(files.folder, folder, f"hf:dtype=bf16,{FP8}")
+    for rank, file in enumerate(affinec.convert(folder, folder / "shards", preset.replace(",dtype=bf16", "")).files):
+        file.rename(folder / f"shards-{rank}.safetensors")
+    (folder / "options.json").write_text(json.dumps(Preset.parse(preset).options))
+
+
 def write_case(framework, model, files, options, folder):
     preset = f"{framework}:{options},{AS_INSTALLED[framework]}"
+    if FP8 in options:
+        return write_fp8_case(files, preset, folder)
     if "mtp" in options or (framework == "vllm" and "n_routed_experts" in files.config):
         files = with_prediction_layer(files)
     folder.mkdir()

@@ -26,7 +26,7 @@ Config = Mapping[str, Any]
 _NO_LAYOUT = "layout empty on mesh(rank = 1) {}\n"
 _ASKED_BY_PRESETS = (
     *("view_of", "other_names", "name_in_memory", "buffers", "kept_in_f32", "unchecked", "prediction_layer_count"),
-    *("vllm_name", "vllm_vision", "vllm_vision_sizes", "vllm_traits"),
+    *("vllm_name", "vllm_vision", "vllm_vision_sizes", "vllm_traits", "vllm_whole", "kv_head_count"),
 )
 
 

@@ -20,7 +20,7 @@ from tests.layouts.presets.slicing import assert_same, sliced
 from tests.layouts.presets.zoo import FAMILIES, KINDS, forms, reshard
 
 NEWER = [kind for kind in FAMILIES if kind not in KINDS]
-FOR_VLLM_ONLY = ("gemma3", "qwen3_vl")
+FOR_VLLM_ONLY = ("gemma", "qwen3_vl", "qwen3_5", "glm_moe_dsa")
 DOCS = Path(__file__).parents[3] / "docs" / "presets.md"
 
 
@@ -154,8 +154,8 @@ def test_an_unchecked_family_is_flagged_or_refused_and_the_advice_works(saved):
 @pytest.mark.parametrize(
     ("kind", "changes", "preset", "message"),
     [
-        ("gemma3_text", {}, "megatron", "not been checked for Gemma 3"),
-        ("mixtral", {}, "torchtitan", "not been checked for Mixtral"),
+        ("gemma3_text", {}, "megatron", "no layout for Gemma 3"),
+        ("mixtral", {}, "torchtitan", "no layout for Mixtral"),
         ("deepseek_v3", {"rope_interleave": False}, "megatron", "rope_interleave off"),
         ("deepseek_v3", {}, "fsdp:tp=2", "whatever the family; hf, zero and fsdp with no tp"),
         ("qwen3_moe", {}, "vllm:family=llama", "affinec:llama lacks .* of this `qwen3_moe` model"),

@@ -1,5 +1,6 @@
 """Small random models of each architecture, as transformers builds and saves them."""
 
+import copy
 import json
 import re
 from pathlib import Path
@@ -48,6 +49,21 @@ _LATENT |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 14, "sco
 _TOWER = {"hidden_size": 32, "intermediate_size": 28, "patch_size": 2}
 _SIGLIP = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 4, "image_size": 8, "vision_use_head": False}
 _ROPE_IN_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+_QWEN_TOWER = _TOWER | {"depth": 2, "num_heads": 4, "out_hidden_size": 40}
+_INDEXED = _LATENT | {"index_n_heads": 3, "index_head_dim": 128, "index_topk": 4}
+_HYBRID = {"head_dim": 8, "full_attention_interval": 2, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+_HYBRID |= {"linear_key_head_dim": 6, "linear_value_head_dim": 10}
+_HYBRID |= {"rope_parameters": _ROPE_IN_SECTIONS | {"partial_rotary_factor": 1.0}}
+_HYBRID_EXPERTS = _HYBRID | _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 20}
+_GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA4_SPARSE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+_GEMMA4_SPARSE |= {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 12}
+_GEMMA4_SMALL = _GEMMA4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+_GEMMA4_SMALL |= {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 70}
+_GEMMA4_TOWER = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 8}
+_GEMMA4_TOWER |= {"position_embedding_size": 6}
+_GEMMA4_AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 12}
+_GEMMA4_AUDIO |= {"subsampling_conv_channels": [8, 3]}
 FAMILIES = KINDS | {
     "qwen2_moe": _EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 20, "mlp_only_layers": [1]},
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
@@ -64,7 +80,20 @@ FAMILIES = KINDS | {
     },
     "qwen3_vl": {
         "text_config": _SIZES | {"head_dim": 8, "rope_parameters": _ROPE_IN_SECTIONS},
-        "vision_config": _TOWER | {"depth": 2, "num_heads": 4, "out_hidden_size": 40, "deepstack_visual_indexes": [0]},
+        "vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+    },
+    "glm_moe_dsa": _INDEXED,
+    "glm_moe_dsa/shared_indexers": _INDEXED | {"index_topk_freq": 2},
+    "qwen3_5_text": _HYBRID | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": _HYBRID_EXPERTS,
+    "qwen3_5": {"text_config": _SIZES | _HYBRID, "vision_config": _QWEN_TOWER},
+    "qwen3_5_moe": {"text_config": _SIZES | _HYBRID_EXPERTS, "vision_config": _QWEN_TOWER},
+    "gemma4_text": _GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_bias": True, "tie_word_embeddings": False},
+    "gemma4": {"text_config": _SIZES | _GEMMA4_SPARSE, "vision_config": _GEMMA4_TOWER | {"standardize": True}},
+    "gemma4/small": {
+        "text_config": _SIZES | _GEMMA4_SMALL,
+        "vision_config": _GEMMA4_TOWER | {"use_clipped_linears": True},
+        "audio_config": _GEMMA4_AUDIO,
     },
 }
 """By `model_type`, and after a slash the name of a variant. `KINDS` are those that slicing.py can cut."""
@@ -80,7 +109,7 @@ def random_model(kind, seed=0, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(seed)
-    values = FAMILIES.get(kind, {}) | changes
+    values = copy.deepcopy(FAMILIES.get(kind, {})) | changes
     auto, sizes = (AutoModelForImageTextToText, {}) if "text_config" in values else (AutoModelForCausalLM, _SIZES)
     model = auto.from_config(AutoConfig.for_model(kind.partition("/")[0], **sizes | values))
     for name, x in model.state_dict().items():  # transformers starts norms at 1 and biases at 0
