@@ -11,6 +11,7 @@ from affinec.errors import (
     FormatError,
     InvalidMapError,
     LimitError,
+    ModelWarning,
     SpecError,
     StaleWeightsWarning,
     TransferError,
@@ -60,7 +61,7 @@ _HOMES = {
     "schedule_transfers": "api.program",
 }
 
-__all__ = ["AffinecError", "FormatError", "InvalidMapError", "LimitError", "SpecError", "TransferError"]
+__all__ = ["AffinecError", "FormatError", "InvalidMapError", "LimitError", "ModelWarning", "SpecError", "TransferError"]
 __all__ += ["StaleWeightsWarning"]
 __all__ += _HOMES
 

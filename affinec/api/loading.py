@@ -5,13 +5,14 @@ import warnings
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from affinec.api.checkpoints import patterns, without_dtype
-from affinec.checkpoint.decide.conversion import read_weights
+from affinec.checkpoint.decide.conversion import identified, read_weights
 from affinec.checkpoint.decide.fp8 import read_fp8
 from affinec.checkpoint.decide.layouts import Input, Opened, PathText
 from affinec.checkpoint.decide.output_files import refuse_unapplied_adapter
@@ -34,10 +35,12 @@ from affinec.layouts.dtensor.group_state import Description, GroupState
 from affinec.layouts.dtensor.live_state import LiveState
 from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.fp8 import SCALES, quantized_as, under_file_names
-from affinec.layouts.presets.specs import Preset, config_tensors, tensors_of
+from affinec.layouts.presets.specs import Preset, tensors_of
 from affinec.lower.gather import LoadCopier
 from affinec.lower.spaces import Bytes, Shards
+from affinec.model.mismatch import within_modules
 from affinec.model.tensor_map import TensorMap
+from affinec.model.transformers.buffers import computed_buffers, set_buffers
 from affinec.plan.planner import plan_transfers
 from affinec.runtime import devices
 from affinec.runtime.bind.aliasing import overlapping
@@ -54,6 +57,8 @@ def load_into(
     device: torch.device | str | None = None,
     strict: bool | None = None,
     ignore: Sequence[str] = (),
+    allow_mismatch: bool = False,
+    allow_unscaled: bool = False,
     base_only: bool = False,
     config: object = None,
     prefix: str | None = None,
@@ -66,61 +71,78 @@ def load_into(
     """
     if preset is None and (rank is not None or device is not None):
         raise AffinecError("`rank` and `device` are for a `preset`; without one, the tensors say where they are")
+    if preset is None and allow_mismatch:
+        raise AffinecError("`allow_mismatch` is for a `preset`; `ignore` leaves tensors of the target alone")
     if target is None:
         raise AffinecError("the target must be a module or a state dict, not None")
     state = LiveState(target, "target", patterns("ignore", ignore))
     state.read()
     refuse_ignored_scales(state.ignored, state, "`ignore`")
-    with caller_keywords(("config", "prefix", "from_", "ignore", "base_only")):
+    choices = Choices(allow_mismatch=allow_mismatch, allow_unscaled=allow_unscaled)
+    with caller_keywords(("config", "prefix", "from_", "ignore", "allow_mismatch", "allow_unscaled", "base_only")):
         input = Input.of(checkpoint, prefix, from_, config=config)
         opened = input.open(state.config, lazy=True)
         if not base_only:
             stored = Weights(opened.checkpoint, opened.layout)
             refuse_unapplied_adapter(stored, "`load_into` does not apply it")
+        buffers = [(module, computed_buffers(module, partial(_ignores, state))) for module in _modules_in(target)]
         if preset is not None:
             with input.naming_config(opened.checkpoint):
-                _load_preset(opened, state, replace(Preset.parse(preset), as_typed=preset), rank, device)
+                _load_preset(opened, state, replace(Preset.parse(preset), as_typed=preset), rank, device, choices)
         else:
             # A model's own config says best what its tensors are called, and the checkpoint's how that is quantized.
             config = quantized_as(state.config or opened.config, opened.config)
-            _load_state(opened._replace(config=config), state, strict)
+            _load_state(opened._replace(config=config), state, strict, allow_unscaled)
+    for module, values in buffers:
+        set_buffers(module, values)
 
 
-def _load_state(opened: Opened, state: LiveState, strict: bool | None) -> None:
+def _modules_in(target: Any) -> list[torch.nn.Module]:
+    given = target() if callable(target) and not isinstance(target, torch.nn.Module | Mapping) else target
+    return [each for each in (given if isinstance(given, Sequence) else [given]) if isinstance(each, torch.nn.Module)]
+
+
+def _load_state(opened: Opened, state: LiveState, strict: bool | None, allow_unscaled: bool) -> None:
     if not (tensors := state.tensors()):
         if not state:
             raise AffinecError("the target has no tensors", help="name a `preset` to have an empty dict filled")
         return  # this process is outside the meshes of its DTensors
     entries, position = describe(state, tensors)
-    if partial := [entry.name for entry in entries if entry.placement.partial]:
-        raise InvalidMapError(f"the target's `{partial[0]}` is Partial", help="make it Replicate or Shard")
+    if sums := [entry.name for entry in entries if entry.placement.partial]:
+        raise InvalidMapError(f"the target's `{sums[0]}` is Partial", help="make it Replicate or Shard")
     same_memory = {entry.name: entry.tied_to for entry in entries if entry.tied_to != entry.name}
     apart = Description([entry._replace(tied_to=entry.name) for entry in entries], {0: position})
     layout = state_layout(GroupState("target", [apart], None, {}, []), tensor_map=TensorMap())
 
-    # A state dict may be any part of a model, and so may a module where there are other processes.
-    is_whole = not state.is_plain and not (dist.is_initialized() and dist.get_world_size() > 1)
     weights = Weights(opened.checkpoint, opened.layout, opened.config)
     if any(name.endswith(SCALES) for name in tensors) or find_quantization({}, tensors_of(layout)):
         weights = replace(weights, layout=under_file_names(weights.layout))
     else:
         weights = read_fp8(weights, Preset("hf", {"fp8": 0}), None)
-    source, layout, unused = pair(weights, layout, same_memory, thorough=is_whole if strict is None else strict)
+    source, layout, unused = pair(weights, layout, same_memory, thorough=strict is not False)
     unused = [name for name in unused if not _ignores(state, name) and name not in state]
     if unused and strict is not False:
         text = f"{opened.checkpoint.path} has {some(unused)}, which the target lacks"
         # transformers loads a model's body from the files of one with another head.
-        only_heads = bool(state.config) and not any(part.isdigit() for name in unused for part in name.split("."))
-        if strict or (is_whole and not only_heads):
-            raise InvalidMapError(text, help="pass strict=False, or name them in `ignore`, to leave them behind")
+        in_layers = any(part.isdigit() for name in unused for part in name.split("."))
+        only_heads = bool(state.config) and not in_layers and not within_modules(unused, layout.tensors)
+        if strict or not only_heads:
+            help = (
+                "if it is a part of the model, such as a pipeline stage, pass strict=False; else name them in `ignore`"
+            )
+            raise InvalidMapError(text, help=help)
         warnings.warn(f"{text}; strict=False says that this is meant", ModelWarning, stacklevel=3)
-    for text in check_unscaled_casts(source, layout, opened.config):
-        warnings.warn(text, ModelWarning, stacklevel=3)
+    check_unscaled_casts(source, layout, opened.config, allow_unscaled)
     _fill(opened.checkpoint, plan_transfers(source, layout), 0, tensors, state)
 
 
 def _load_preset(
-    opened: Opened, state: LiveState, preset: Preset, rank: int | None, device: torch.device | str | None
+    opened: Opened,
+    state: LiveState,
+    preset: Preset,
+    rank: int | None,
+    device: torch.device | str | None,
+    choices: Choices,
 ) -> None:
     preset, dtype = without_dtype(preset)
     stored = tensors_of(under_file_names(opened.layout))
@@ -129,19 +151,22 @@ def _load_preset(
         preset = replace(preset, options={"fp8": int(wants_scales), **preset.options})
     # A tensor of the model is needed to lay out the preset, even if its buffer is ignored.
     ignored = [name for name in stored if _ignores(state, name)]
-    needed = config_tensors(opened.config) if ignored else {}
+    model = identified(Weights(opened.checkpoint, opened.layout, opened.config)).model if ignored else None
+    needed = model.placed.union(model.shapes) if model else frozenset()
     ignored = [name for name in ignored if name.removesuffix(SCALES) not in needed]
-    weights, layout = read_weights(opened, preset, Choices(dtype, ignore=ignored), memory_beside_caller())
-    rank, tensors, doubts = _rank_in(layout, preset, rank), state.tensors(), list(weights.warnings)
+    choices = choices._replace(dtype=dtype, ignore=ignored)
+    weights, layout = read_weights(opened, preset, choices, memory_beside_caller())
+    rank, tensors = _rank_in(layout, preset, rank), state.tensors()
     if state:
         layout = _as_given(layout, rank, state, weights, casts=dtype is None)
-        doubts += check_unscaled_casts(weights.layout, layout, opened.config) if dtype is None else []
+        if dtype is None:
+            check_unscaled_casts(weights.layout, layout, opened.config, choices.allow_unscaled)
     elif isinstance(state.given, MutableMapping):
         shapes = ((buffer, buffer.shapes[variant]) for _, buffer, variant in layout.held_by(rank))
         tensors = {b.name: torch.empty(shape, dtype=torch_dtype(b), device=device or "cpu") for b, shape in shapes}
     else:
         raise AffinecError("the target has no tensors", help="pass a dict to have it filled")
-    for text in doubts:
+    for text in weights.warnings:
         warnings.warn(text, ModelWarning, stacklevel=3)
     _fill(opened.checkpoint, plan_transfers(weights.layout, layout), rank, tensors, state)
     if not state and isinstance(state.given, MutableMapping):

@@ -6,7 +6,6 @@ Each process describes what it holds, all exchange the descriptions, and each co
 import contextlib
 import gc
 import re
-import warnings
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,7 @@ from affinec.api.program import compile
 from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_ignored_scales
 from affinec.cluster.agreement import all_or_none, connected
 from affinec.cluster.control import Control
-from affinec.errors import AffinecError, InvalidMapError, ModelWarning
+from affinec.errors import AffinecError, InvalidMapError
 from affinec.ir.budget import StagingBudget
 from affinec.ir.dtypes import FLOAT_BITS
 from affinec.ir.layout import LayoutIR, Spec
@@ -63,6 +62,7 @@ def prepare_state_dicts(
     target_preset: str | None = None,
     config: object = None,
     ignore: Sequence[str] = (),
+    allow_unscaled: bool = False,
     budget: StagingBudget | None = None,
     topology: Topology | None = None,
     group: dist.ProcessGroup | None = None,
@@ -89,8 +89,7 @@ def prepare_state_dicts(
                 refuse_ignored_scales(live.ignored, live, "`ignore`")
             with _blaming_adapters(sides["source"], sides["target"]):
                 spec = _spec(sides["source"], sides["target"])
-            for text in check_unscaled_casts(spec.source, spec.target, sides["source"].config):
-                warnings.warn(text, ModelWarning, stacklevel=2)
+            check_unscaled_casts(spec.source, spec.target, sides["source"].config, allow_unscaled)
             program = compile(spec, budget=budget, topology=topology)
             _ = program.digest  # `prepare` needs it before it can send heartbeats, and a large one takes seconds
             if sides["target"].preset and not live_target and control.process in spec.target.processes:

@@ -13,7 +13,8 @@ import numpy as np
 
 from affinec.checkpoint.console import note, note_limits, progress_bar, warn
 from affinec.checkpoint.decide.advice import advise_on_output
-from affinec.checkpoint.decide.conversion import check_spec_buffers, read_weights
+from affinec.checkpoint.decide.checks import check_output, check_spec_buffers
+from affinec.checkpoint.decide.conversion import read_weights
 from affinec.checkpoint.decide.layouts import Input
 from affinec.checkpoint.decide.output_files import output_contents, refuse_unapplied_adapter
 from affinec.checkpoint.decide.ties import tied_buffers
@@ -71,8 +72,10 @@ def convert(input: Input, destination: Destination, request: Request) -> Output 
                 refuse_unapplied_adapter(stored, "no loader of this output would apply it")
             with input.naming_config(opened.checkpoint):
                 weights, target = read_weights(opened, request.to, request.choices, request.memory)
-            if request.to is None and request.options.file_names == "hf" and target.size == 1:
-                weights = check_spec_buffers(weights, target)
+            if request.to is not None:
+                weights = check_output(weights, target, request.choices)
+            elif request.options.file_names == "hf" and target.size == 1:
+                weights = check_spec_buffers(weights, target, request.choices)
             weights = advise_on_output(weights, request.options.file_names, request.to)
             conversion = Conversion(weights, target, request.options, input.config_path, request.choices)
         if control.process == 0:

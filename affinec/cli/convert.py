@@ -82,6 +82,9 @@ def command(
     base_only: Annotated[
         bool, typer.Option("--base-only", help="Leave behind the adapters that lie beside the model.")
     ] = False,
+    allow_unscaled: Annotated[
+        bool, typer.Option("--allow-unscaled", help="Cast to or from 8-bit floats that have no scales.")
+    ] = False,
     config: Config = None,
     prefix: Prefix = None,
     file_names: Annotated[
@@ -113,6 +116,7 @@ def command(
             keep_dtype=keep_dtype or (),
             ignore=ignore or (),
             allow_mismatch=allow_mismatch,
+            allow_unscaled=allow_unscaled,
             base_only=base_only,
             config=config,
             prefix=prefix,

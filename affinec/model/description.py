@@ -9,7 +9,7 @@ from functools import cached_property
 
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.model.config import Config
-from affinec.model.mismatch import Mismatch, without_numbers
+from affinec.model.mismatch import Mismatch, within_modules, without_numbers
 from affinec.model.tensor_map import Shapes, TensorMap, reexpress
 
 EMBEDDING, HEAD, BASE_MODEL = "model.embed_tokens.weight", "lm_head.weight", "model."
@@ -66,6 +66,13 @@ class Model:
         extra = [n for n in found if n not in self.shapes and n not in self.skipped and not DERIVED.fullmatch(n)]
         further = dict.fromkeys(name for name in extra if without_numbers(name) in kinds)
         return Mismatch(missing, misshapen, list(further), [name for name in extra if name not in further])
+
+    @property
+    def strays(self) -> list[str]:
+        """Surplus tensors that show that the config is another model's, such as a bias that it has turned off."""
+        # Old files also have scalars and masks of four axes there, and Megatron's have the state of its kernels.
+        weights = (n for n in self.mismatch.surplus if 0 < len(self.found[n]) < 4 and not n.endswith("_extra_state"))
+        return [] if self.doubt else within_modules(weights, self.shapes)
 
     @cached_property
     def placed(self) -> frozenset[str]:

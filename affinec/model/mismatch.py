@@ -2,17 +2,26 @@
 
 import math
 import re
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from affinec.errors import first_few, some
 from affinec.ir.layout import Shape
 
 _TENSORS_OF_A_HEAD = 16  # at most
+_LAYER = re.compile(r"(.*?\.)??(?=\d+\.)")  # what comes before the first number
 
 
 def without_numbers(name: str) -> str:
     """What a name has in common with those of other layers and experts."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "#", name)
+
+
+def within_modules(names: Iterable[str], model: Collection[str]) -> list[str]:
+    """Those of `names` that lie in a layer of the `model`, or beside one of its tensors, and so belong to no head."""
+    modules = {name.rpartition(".")[0] for name in model} - {""}
+    layers = {layer[0] for name in model if (layer := _LAYER.match(name))}
+    return [n for n in names if n.rpartition(".")[0] in modules or ((layer := _LAYER.match(n)) and layer[0] in layers)]
 
 
 def _cause(found: Shape, wanted: Shape) -> str:

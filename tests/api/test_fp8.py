@@ -295,17 +295,18 @@ def test_refusals_of_state_dicts(source, like, options, words):
         synced(source, like, **options)
 
 
-def test_with_no_sign_of_quantization_8_bits_are_cast_with_a_warning(tmp_path, capsys):
+def test_with_no_sign_of_quantization_8_bits_are_cast_on_request(tmp_path):
     source, cast = saved(tmp_path / "in", VALUES, CONFIG), {name: x.bfloat16() for name, x in VALUES.items()}
-    assert_same(converted(source, "out", dtype="bf16")[0][0], cast)
-    assert "with no scales" in capsys.readouterr().err
-    for options in ({}, {"preset": "hf"}):
-        with pytest.warns(UserWarning, match="with no scales"):
-            assert_same(loaded(source, PLAIN, **options), cast)
-    with pytest.warns(UserWarning, match="with no scales"):
-        assert_same(synced(VALUES, PLAIN), cast)
-    with pytest.warns(UserWarning, match="rounded on its own"):
-        assert_same(synced(cast, VALUES), VALUES)
+    for attempt, wanted in [
+        (lambda **allowed: converted(source, "out", dtype="bf16", **allowed)[0][0], cast),
+        (lambda **allowed: loaded(source, PLAIN, **allowed), cast),
+        (lambda **allowed: loaded(source, PLAIN, preset="hf", **allowed), cast),
+        (lambda **allowed: synced(VALUES, PLAIN, **allowed), cast),
+        (lambda **allowed: synced(cast, VALUES, **allowed), VALUES),
+    ]:
+        with pytest.raises(affinec.InvalidMapError, match="allow_unscaled=True"):
+            attempt()
+        assert_same(attempt(allow_unscaled=True), wanted)
 
 
 @pytest.mark.parametrize(

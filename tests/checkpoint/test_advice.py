@@ -52,8 +52,8 @@ def test_optimizer_state_is_not_taken_for_a_model(tmp_path, capsys):
     torch.save(state, tmp_path / "alone.pt")
     dcp.save({"optimizer": state}, checkpoint_id=tmp_path / "dcp", no_dist=True)
     for source in ("alone.pt", "dcp"):
-        affinec.convert(tmp_path / source, tmp_path / "out", to="hf", force=True)
-        assert re.search("warning: .* holds no model, only a trainer's state", capsys.readouterr().err)
+        with pytest.raises(affinec.FormatError, match="holds no model, only a trainer's state"):
+            affinec.convert(tmp_path / source, tmp_path / "out", to="hf", force=True)
         affinec.convert(tmp_path / source, tmp_path / "out", to="hf", force=True, prefix="")
         assert "warning" not in capsys.readouterr().err
     torch.save({"encoder": {"w": torch.ones(1)}, "adam": state}, tmp_path / "both.pt")
@@ -85,8 +85,8 @@ def test_a_tensor_that_underflows_as_a_whole_is_reported(tmp_path, capsys):
 def test_integers_with_no_scales_are_not_taken_for_weights(tmp_path, capsys):
     source = hf_folder(tmp_path / "in", LLAMA, weights_of(LLAMA) | {UP: torch.ones(12, 8, dtype=torch.int8)})
     words = f"integers with no scales where the model has floating weights: `{UP}`"
-    assert words in run("convert", source, tmp_path / "out", "--to", "hf", "--dtype", "bf16")
-    assert run("convert", source, tmp_path / "out", "--to", "hf") == 0
+    assert words in run("convert", source, tmp_path / "out", "--to", "hf")
+    assert run("convert", source, tmp_path / "out", "--to", "hf", "--allow-mismatch") == 0
     assert words in capsys.readouterr().err
 
 

@@ -73,15 +73,16 @@ NARROWING = [
 @pytest.mark.parametrize(("wide", "narrow", "fits", "overflows"), NARROWING)
 def test_a_value_that_overflows_is_an_error_and_no_other(wide, narrow, fits, overflows, tmp_path):
     special = [float("nan")] + [float("inf"), -float("inf")] * (narrow != torch.float8_e4m3fn)
+    cast = {"dtype": narrow, "allow_unscaled": True}
     for count, sign in itertools.product((1, 40), (1, -1)):
         tensors = {f"w{number}": torch.ones(4, 6, dtype=wide) for number in range(count)}
         last = tensors[name := f"w{count - 1}"]
         last[0, : len(special)], last[3, 5] = torch.tensor(special), sign * fits
-        affinec.convert(hf_folder(tmp_path / "in", None, tensors), tmp_path / "out", to="hf", dtype=narrow, force=True)
+        affinec.convert(hf_folder(tmp_path / "in", None, tensors), tmp_path / "out", to="hf", force=True, **cast)
         assert_equal(ranks_in(tmp_path / "out")[0][name].double(), last.to(narrow).double())
         last[0], last[3, 4] = 1, sign * overflows
         with pytest.raises(affinec.TransferError, match=f"`{name}` has the value {'-' * (sign < 0)}[0-9]"):
-            affinec.convert(hf_folder(tmp_path / "in", None, tensors), tmp_path / "no", to="fsdp:dp=2", dtype=narrow)
+            affinec.convert(hf_folder(tmp_path / "in", None, tensors), tmp_path / "no", to="fsdp:dp=2", **cast)
         assert not (tmp_path / "no").exists()
 
 
@@ -122,10 +123,3 @@ def test_a_quantized_checkpoint_is_copied_but_never_cast_or_cut(name, tmp_path, 
     assert_equal(ranks_in(tmp_path / "back"), [tensors])
     assert config_in(tmp_path / "back") == config
     assert capsys.readouterr().err == ""
-
-
-def test_plain_weights_beside_a_quantized_config_and_a_bare_cast_to_8_bits_warn(tmp_path, capsys):
-    config = LLAMA | {"quantization_config": {"quant_method": "awq"}}
-    affinec.convert(hf_folder(tmp_path / "in", config, weights_of(LLAMA)), tmp_path / "out", to="hf", dtype="f8e4m3")
-    said = capsys.readouterr().err
-    assert "quantized (AWQ), but the weights are plain" in said and "no scales" in said

@@ -43,14 +43,14 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(("damage", "words"), FAULTS.values(), ids=FAULTS)
-def test_a_mismatch_is_an_error_for_every_target_but_a_plain_copy(damage, words, tmp_path, capsys):
+def test_a_mismatch_is_an_error_for_every_target(damage, words, tmp_path, capsys):
     tensors = damage(weights_of(LLAMA))
     files, trained = hf_folder(tmp_path / "in", LLAMA, tensors), dcp_folder(tmp_path / "dcp", LLAMA, tensors)
-    for source, to in [*((files, to) for to in ("vllm:tp=2", "fsdp:dp=2", "zero:dp=2", "dcp")), (trained, "hf")]:
+    for source, to in [*((files, to) for to in ("hf", "vllm:tp=2", "fsdp:dp=2", "zero:dp=2", "dcp")), (trained, "hf")]:
         assert words in run("convert", source, tmp_path / "out", "--to", to)
         assert not (tmp_path / "out").exists()
-    for source, *options in [(files,), (trained, "--allow-mismatch", "--force")]:
-        assert run("convert", source, tmp_path / "out", "--to", "hf", *options) == 0
+    for source in (files, trained):
+        assert run("convert", source, tmp_path / "out", "--to", "hf", "--allow-mismatch", "--force") == 0
         said = capsys.readouterr().err
         assert "warning: " in said and words in said
         assert_equal(ranks_in(tmp_path / "out"), [tensors])
@@ -105,7 +105,9 @@ def test_another_architecture_is_checked_by_transformers_in_a_child(tmp_path):
 
 def test_a_model_with_its_own_code_may_have_other_tensors(tmp_path, capsys):
     config = LLAMA | {"auto_map": {"AutoModel": "code.Model"}}
-    assert run("convert", hf_folder(tmp_path / "in", config, {"w": torch.ones(2)}), tmp_path / "out", "--to=fsdp") == 0
+    command = "convert", hf_folder(tmp_path / "in", config, {"w": torch.ones(2)}), tmp_path / "out", "--to=fsdp"
+    assert "it has code of its own" in run(*command)
+    assert run(*command, "--allow-mismatch") == 0
     assert "warning: " in capsys.readouterr().err
 
 
@@ -116,8 +118,8 @@ def test_a_spec_that_writes_hugging_face_files_is_checked_too(tmp_path, capsys):
     command = "convert", hf_folder(tmp_path / "in", LLAMA, {"w": torch.ones(2)}), "--spec", tmp_path / "spec"
     assert run(*command, tmp_path / "own") == 0
     assert "warning" not in capsys.readouterr().err
-    assert run(*command, tmp_path / "out", "--file-names", "hf") == 0
-    assert f"missing: `{EMBEDDING}`" in capsys.readouterr().err
+    assert f"missing: `{EMBEDDING}`" in run(*command, tmp_path / "out", "--file-names", "hf")
+    assert run(*command, tmp_path / "out", "--file-names", "hf", "--allow-mismatch") == 0
 
 
 def test_replicas_that_differ_are_refused_or_reported(job, capsys):

@@ -1,7 +1,7 @@
 """What to tell a user whose weights are not the model that was meant, or will not load as one."""
 
 from affinec.checkpoint.decide.weights import Weights
-from affinec.errors import FormatError, option, some
+from affinec.errors import FormatError, option
 from affinec.files.model_config import CONFIG
 from affinec.layouts.presets.specs import Preset
 from affinec.model.mismatch import Mismatch
@@ -34,8 +34,6 @@ def advise_on_output(weights: Weights, file_names: str, to: Preset | None) -> We
     path, model = weights.checkpoint.path, weights.model
     if to is None or weights.is_adapter:
         return weights
-    if not weights.checkpoint.has_model:
-        return weights.warning(f"{path} holds no model, only a trainer's state: {some(list(weights.tensors))}")
     if not weights.config:
         text = f"{path} has no {CONFIG}, so the tensors are not checked, and keep their names"
         text += "; from_pretrained needs one in the output" if file_names == "hf" else ""

@@ -5,8 +5,9 @@ Each step takes `Weights` and returns new ones. None writes anything.
 
 from dataclasses import replace
 
-from affinec.checkpoint.decide.advice import adapter_refusal, remedy
+from affinec.checkpoint.decide.advice import adapter_refusal
 from affinec.checkpoint.decide.casts import kept_tensors, matching
+from affinec.checkpoint.decide.checks import check_against_config, check_integers, check_quantization
 from affinec.checkpoint.decide.fp8 import (
     check_fp8_target,
     choose_fp8,
@@ -16,8 +17,8 @@ from affinec.checkpoint.decide.fp8 import (
     read_fp8,
 )
 from affinec.checkpoint.decide.layouts import Opened, OptionError, require_config
-from affinec.checkpoint.decide.quantized import configured_method, quantized_modules
-from affinec.checkpoint.decide.targets import is_other_head, preset_target, spec_target
+from affinec.checkpoint.decide.quantized import quantized_modules
+from affinec.checkpoint.decide.targets import preset_target, spec_target
 from affinec.checkpoint.decide.ties import merged, unequal
 from affinec.checkpoint.decide.unscaled import check_read_values
 from affinec.checkpoint.decide.weights import Choices, Weights
@@ -28,7 +29,7 @@ from affinec.ir.dtypes import FLOAT_BITS, DType, holds
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.presets.specs import Preset
 from affinec.model.by_names import adding_base_model
-from affinec.model.config import architecture_of, in_prediction_layers, language_config
+from affinec.model.config import in_prediction_layers, language_config
 from affinec.model.description import DERIVED, HEAD, Model
 from affinec.model.identify import Origin, identify
 from affinec.model.tensor_map import TensorMap, reexpress
@@ -51,6 +52,8 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
             weights = replace(weights, model=identified(weights, choices.dtype).model)
         weights = choose_kept(weights, choices, quantizes=False)
         target = spec_target(weights, opened.target, choices.dtype)
+        if choices.dtype is not None:  # a spec's own casts are taken at their word
+            check_read_values(weights.layout, target, weights.config, choices.allow_unscaled)
         return config_for(weights, target, opened.config), target
 
     weights = replace(weights, stays_safetensors=choices.to_safetensors and isinstance(opened.checkpoint, Safetensors))
@@ -66,8 +69,7 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
     to, stay_fp8 = keep_forms(weights, to, choices.keep_dtype)
     target = preset_target(weights, to, choices.dtype)
     check_fp8_target(target, to, stay_fp8)
-    for text in check_read_values(weights.layout, target, weights.config):
-        weights = weights.warning(text)
+    check_read_values(weights.layout, target, weights.config, choices.allow_unscaled)
     if target.drops:
         held = {target.tensors[part.tensor].base for buffer in target.buffers for part in buffer.parts}
         dropped = (name for name, (_, shape) in weights.tensors.items() if name not in held and 0 not in shape)
@@ -75,18 +77,7 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
     return config_for(weights, target, opened.config), target
 
 
-def check_quantization(weights: Weights, to: Preset | None, dtype: DType | None) -> None:
-    if (quantization := weights.quantization) is None:
-        return
-    if dtype is not None:
-        raise quantization.refusal(
-            f"cast to {dtype}", f"copy it with no {option('dtype')}, or start from the unquantized model"
-        )
-    if to is not None and to.cuts_by_role:
-        help = f"copy it with {option('to', 'hf')}, describe its tensors in a spec, or start from the unquantized model"
-        raise quantization.refusal(f"cut for `{to}`", help)
-
-
+@one_child()
 def identified(weights: Weights, dtype: DType | None = None) -> Weights:
     """With their model, and with the config that it was found by."""
     if weights.is_adapter or not weights.config:
@@ -100,8 +91,9 @@ def identified(weights: Weights, dtype: DType | None = None) -> Weights:
     if model.unknown:
         return weights.noting(f"the weights are not checked against their config, because {model.unknown}")
     if quantized:
-        optional = model.optional.union(filter(quantized, model.shapes))
-        model = replace(model, optional=optional, doubt="it is quantized")
+        # Under other names than the published ones, nothing tells which of the model's modules are the quantized ones.
+        unchecked = model.shapes if model.to_published.old else filter(quantized, model.shapes)
+        model = replace(model, optional=model.optional.union(unchecked), doubt="it is quantized")
     return replace(weights, config=model.config, model=model)
 
 
@@ -109,62 +101,6 @@ def is_plain_copy(weights: Weights, to: Preset) -> bool:
     """Whether a model's own files are written again as such. Every tensor then stays, under its name."""
     in_memory = weights.model is not None and weights.model.in_memory
     return to.holds_whole_tensors and weights.stays_safetensors and weights.checkpoint.ranks == [0] and not in_memory
-
-
-def _mismatch_text(model: Model, what: str) -> str:
-    lines = [f"{what} are not those of the {model.architecture} in the config", *model.mismatch.lines()]
-    misshapen = model.mismatch.misshapen.keys()
-    origins = [n for n in model.stored if n not in misshapen and not misshapen.isdisjoint(model.names(n))]
-    return "\n".join(lines + ([f"  those of the wrong shape are stored in {some(origins)}"] if origins else []))
-
-
-def check_against_config(weights: Weights, to: Preset, choices: Choices) -> Weights:
-    if (method := configured_method(weights.config)) and not weights.quantization:
-        text = f"the config says that the model is quantized ({method}), but the weights are plain"
-        weights = weights.warning(f"{text}; loaders may need the config without its `quantization_config`")
-    if (model := weights.model) is None or not model.mismatch.size:
-        return weights
-    text = _mismatch_text(model, f"the weights in {weights.checkpoint.path}")
-    # A family that the user names has the last word, and the preset checks the weights against it.
-    binding = not model.doubt and not choices.allow_mismatch and "family" not in to.options
-    if binding and model.mismatch.harmful and not is_plain_copy(weights, to):
-        help = f"name the model's own config with {option('config')}"
-        help += f", or leave tensors behind with {option('ignore')}" if model.mismatch.further else ""
-        help += "" if to.cuts_by_role else f"; {option('allow_mismatch', True)} writes the weights as they are"
-        raise FormatError(text, help=remedy(weights, model.mismatch) or help)
-    if binding and to.cuts_by_role:
-        surplus = {name for name in model.mismatch.surplus if not is_other_head(name)}
-        if stored := [name for name in model.stored if surplus.intersection(model.names(name))]:
-            raise FormatError(
-                text, help=f"`{to}` has no place for them; leave them behind, as with {option('ignore', stored[0])}"
-            )
-    return weights.warning(text + "\n  a loader will refuse them, or make another model" * model.mismatch.harmful)
-
-
-def check_integers(weights: Weights, choices: Choices) -> Weights:
-    """Integers in place of floating weights are quantized values that lost their scales. Moving them does no harm."""
-    if (model := weights.model) is None or weights.quantization:
-        return weights
-    floating = model.shapes.keys() - model.not_floating
-    integers = (n for n, (own, _) in weights.tensors.items() if own.torch_name.startswith(("int", "uint", "bool")))
-    if not (found := [name for name in integers if not floating.isdisjoint(model.names(name))]):
-        return weights
-    text = f"{weights.checkpoint.path} has integers with no scales where the model has floating weights: {some(found)}"
-    if choices.dtype is not None and not model.doubt and not choices.allow_mismatch:
-        raise FormatError(
-            text, help=f"start from the unquantized model; {option('allow_mismatch', True)} leaves them as they are"
-        )
-    return weights.warning(text)
-
-
-@one_child()
-def check_spec_buffers(weights: Weights, target: LayoutIR) -> Weights:
-    """A spec names buffers as it likes. But in Hugging Face's files they will be taken for the config's tensors."""
-    if architecture_of(weights.config) and not (weights.quantization or weights.is_adapter):
-        written = identify(weights.config, {buffer.name: buffer.shapes[0] for buffer in target.buffers}, Origin.FILES)
-        if written.mismatch.size:
-            return weights.warning(_mismatch_text(written, "the spec's buffers"))
-    return weights
 
 
 def name_tensors(weights: Weights, to: Preset) -> Weights:
@@ -248,9 +184,11 @@ def choose_kept(weights: Weights, choices: Choices, quantizes: bool) -> Weights:
     listed = {n for n in weights.tensors if model and not model.kept_in_f32.isdisjoint([n, *model.names(n)])}
     if kept := kept_tensors(weights.tensors, dtype, listed):
         weights = weights.noting(f"not cast to {dtype}, because they need their precision: {some(kept)}")
-    if dtype.size == 1 and any(own in FLOAT_BITS and own != dtype for own, _ in weights.tensors.values()):
-        weights = weights.warning(
-            f"{option('dtype', str(dtype))} rounds each value on its own and writes no scales; "
-            f"loaders expect {option('quantize', 'fp8')}"
+    kept_names = frozenset(asked.union(kept))
+    cast = [name for name, (own, _) in weights.tensors.items() if own in FLOAT_BITS and own != dtype]
+    if dtype.size == 1 and not choices.allow_unscaled and not kept_names.issuperset(cast):
+        raise FormatError(
+            f"a cast to {dtype} rounds each value on its own and writes no scales, which few models survive",
+            help=f"loaders expect {option('quantize', 'fp8')}; {option('allow_unscaled', True)} casts all the same",
         )
-    return replace(weights, kept=frozenset(asked.union(kept)))
+    return replace(weights, kept=kept_names)

@@ -26,6 +26,9 @@ _MARKS = {
 
 _METHODS = {"fp8": "FP8", "gptq": "GPTQ", "awq": "AWQ", "mxfp4": "MXFP4", "mxfp8": "MXFP8", "nvfp4": "NVFP4"}
 
+ALWAYS_PACKED = frozenset(_METHODS.values())
+"""The methods whose loaders read no plain weights in place of the quantized ones."""
+
 
 class Quantization(NamedTuple):
     method: str  # as people write it

@@ -1,12 +1,13 @@
 """Keeps 8-bit values from being parted from their scales. Alone they are hundreds of times too large.
 
-A model may also be a plain cast to 8 bits, which has no scales. So only a sign of quantization makes an error.
+A model may also be a plain cast to 8 bits, which has no scales. So where nothing shows quantization,
+the user may say so.
 """
 
 from collections.abc import Collection
 
 from affinec.checkpoint.decide.quantized import configured_method, find_quantization
-from affinec.errors import InvalidMapError, some
+from affinec.errors import InvalidMapError, option, some
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.fp8 import SCALES, fp8_settings
@@ -34,19 +35,24 @@ def require_scales(layout: LayoutIR, config: Config, side: str) -> LayoutIR:
     return layout
 
 
-def check_read_values(source: LayoutIR, target: LayoutIR, config: Config) -> list[str]:
-    """Raises, or gives a warning, if 8-bit values of the source become weights as they are."""
-    names = _cast(source, target, config, "source")
-    text = "with no scales, so the values are taken as they are; if they were quantized, the result is far too large"
-    return [f"the source has {some(names)} in 8 bits {text}"] if names else []
+def check_read_values(source: LayoutIR, target: LayoutIR, config: Config, allow_unscaled: bool) -> None:
+    """Raises if 8-bit values of the source become weights as they are."""
+    if (names := _cast(source, target, config, "source")) and not allow_unscaled:
+        raise InvalidMapError(
+            f"the source has {some(names)} in 8 bits with no scales; if they were quantized, they are far too large",
+            help=f"if they are a plain cast of the weights, pass {option('allow_unscaled', True)}",
+        )
 
 
-def check_unscaled_casts(source: LayoutIR, target: LayoutIR, config: Config) -> list[str]:
+def check_unscaled_casts(source: LayoutIR, target: LayoutIR, config: Config, allow_unscaled: bool) -> None:
     """Like `check_read_values`, and also for weights that become 8-bit values of the target as they are."""
     names = _cast(target, source, config, "target")
-    text = f"with no `{SCALES}` beside them, so each value is rounded on its own"
-    written = [f"the target has {some(names)} in 8 bits {text}"] if names else []
-    return check_read_values(source, target, config) + written
+    check_read_values(source, target, config, allow_unscaled)
+    if names and not allow_unscaled:
+        raise InvalidMapError(
+            f"the target has {some(names)} in 8 bits with no `{SCALES}` beside them",
+            help=f"if it has no scales anywhere, {option('allow_unscaled', True)} rounds each value on its own",
+        )
 
 
 def _cast(layout: LayoutIR, other: LayoutIR, config: Config, side: str) -> list[str]:

@@ -26,6 +26,7 @@ class Choices(NamedTuple):
     ignore: Sequence[str] = ()  # patterns of those that are left behind
     allow_mismatch: bool = False  # with the config, and between replicas
     to_safetensors: bool = True  # False for a trainer's format
+    allow_unscaled: bool = False  # whether 8-bit floats with no scales may be cast to and from
     base_only: bool = False  # whether adapters beside the model are left behind
 
 

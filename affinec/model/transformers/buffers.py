@@ -1,0 +1,83 @@
+"""Buffers that no file has, such as `inv_freq`. After `to_empty` they hold any bytes, and nothing shows it."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from affinec.errors import InvalidMapError, some
+from affinec.model.wrappers import own_names, without_wrappers
+
+
+def computed_buffers(module: torch.nn.Module, is_ignored: Callable[[str], bool]) -> dict[str, torch.Tensor]:
+    """What `from_pretrained` would put in each buffer that is not in the state dict. Raises if it would skip one."""
+    saved = set(map(without_wrappers, module.state_dict(keep_vars=True)))
+    unsaved = [path for path, held in module.named_buffers() if held.numel() and without_wrappers(path) not in saved]
+    names = {path: name for path, name in own_names(unsaved).items() if not (is_ignored(path) or is_ignored(name))}
+    if not names:
+        return {}
+    # A buffer has been computed if it ends up the same, whatever it held before.
+    values, again = (_initialised(module, list(names), before) for before in (0, 1))
+    if unset := [name for path, name in names.items() if not torch.equal(values[path], again[path])]:
+        patterns = sorted({name if "." not in name else f"*.{name.rpartition('.')[2]}" for name in unset})
+        raise InvalidMapError(
+            f"no checkpoint has the target's {some(unset)}, which cannot be computed here, and `to_empty` leaves unset",
+            help=f"if the module was built with real memory, or you compute these yourself, pass ignore={patterns}",
+        )
+    return values
+
+
+def set_buffers(module: torch.nn.Module, values: dict[str, torch.Tensor]) -> None:
+    for path, value in values.items():
+        place, _, name = path.rpartition(".")
+        owner: Any = module.get_submodule(place)
+        held = getattr(owner, name)
+        if held.is_meta:
+            setattr(owner, name, value.to(next((each.device for each in module.parameters()), "cpu")))
+        elif not torch.equal(held, value.to(held.device)):
+            held.detach().copy_(value)
+            if name == "inv_freq" and hasattr(owner, "original_max_seq_len"):  # dynamic scaling starts anew
+                owner.max_seq_len_cached = owner.original_max_seq_len
+
+
+@torch.no_grad()
+def _initialised(module: torch.nn.Module, paths: list[str], before: int) -> dict[str, torch.Tensor]:
+    """The buffers of a hollow copy, after transformers has initialised the modules around them."""
+    hollow, places = _hollow(module), set[str]()
+    for path in paths:
+        held, parts = module.get_buffer(path), path.split(".")
+        fresh = torch.full(held.shape, before, dtype=held.dtype, device="cpu")
+        setattr(hollow.get_submodule(".".join(parts[:-1])), parts[-1], fresh)
+        places.update(".".join(parts[:count]) for count in range(len(parts)))
+
+    def visit(part: torch.nn.Module, place: str, model: Any) -> None:
+        model = part if _is_pretrained_model(part) else model
+        for name, child in part.named_children():
+            if (inner := f"{place}.{name}".removeprefix(".")) in places:
+                visit(child, inner, model)
+        if model is not None:
+            with suppress(Exception):  # the buffers that this leaves unset are then refused
+                model._init_weights(part)
+
+    visit(hollow, "", None)
+    return {path: hollow.get_buffer(path) for path in paths}
+
+
+def _is_pretrained_model(module: torch.nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def _hollow(module: Any) -> Any:
+    """A copy whose tensors have no memory, so that initialising it changes no weight. FSDP2 forbids `copy.copy`."""
+
+    def empty(tensors: dict[str, Any]) -> dict[str, Any]:
+        return {n: t if t is None else torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in tensors.items()}
+
+    copy = object.__new__(type(module))
+    children = {name: None if child is None else _hollow(child) for name, child in module._modules.items()}
+    vars(copy).update(vars(module), _parameters=empty(module._parameters), _buffers=empty(module._buffers))
+    vars(copy).update(_modules=children)
+    return copy
