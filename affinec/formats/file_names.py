@@ -9,8 +9,9 @@ LOADERS_STEMS = {
     **{stem: stem for stem in ("adapter_model", "diffusion_pytorch_model", "pytorch_lora_weights", "learned_embeds")},
     **dict.fromkeys(("open_clip_model", "open_clip_pytorch_model"), "open_clip_model"),
     "consolidated": "consolidated",
+    "openvino_model": "model",
 }
-"""How the files start that transformers, PEFT, diffusers, OpenCLIP and Mistral read, and how their safetensors do."""
+"""How the names start that loaders such as transformers, PEFT and diffusers read, and how their safetensors' do."""
 
 _SHARDS = re.compile(r"(model-)?rank-\d+.*|shard-\d+-model|model_world_size_.*|pytorch_model_fsdp_rank\d+|.*_states")
 _TRAINING_STATE = re.compile(
@@ -28,6 +29,10 @@ def stem_of(name: str) -> str:
 def is_weights(name: str) -> bool:
     """Whether it is safetensors, an archive of torch's, or the index of either."""
     return _WEIGHTS.fullmatch(name) is not None
+
+
+def is_loaders_file(name: str) -> bool:
+    return is_weights(name) and stem_of(name) in LOADERS_STEMS
 
 
 def is_training_state(name: str) -> bool:

@@ -9,7 +9,9 @@ from urllib.parse import unquote
 from affinec.errors import FormatError, expect
 from affinec.files.model_config import is_side_folder
 from affinec.files.paths import local_path
+from affinec.formats.file_names import has_own_name, is_loaders_file
 from affinec.formats.safetensors import ADAPTER_FILES
+from affinec.formats.side_weights import holds_side_weights
 
 # `Path` turns `hf://name` into `hf:/name`.
 _NAME = re.compile(r"hf:/+(?P<model>[^/@]+(?:/[^/@]+)?)(?:@(?P<revision>[^/]+))?(?:/+(?P<folder>.*))?")
@@ -68,11 +70,16 @@ def _cached(model: str, revision: str | None, fault: Exception) -> Path:
 
 
 def _wanted(files: list[PurePosixPath], folder: PurePosixPath, weights: bool) -> list[PurePosixPath]:
-    """The small files of a folder, and one form of its weights."""
+    """The small files of a folder, one form of its model, and the weights that lie beside that."""
     here = [file for file in files if file.parent == folder]
-    beside = [
-        file for file in files if file.parent != folder == file.parent.parent and is_side_folder(file.parent.name)
-    ]
+    inner: dict[str, list[str]] = {}
+    for file in (file for file in files if file.parent != folder == file.parent.parent):
+        inner.setdefault(file.parent.name, []).append(file.name)
+    folders = [name for name in inner if is_side_folder(name) or (weights and holds_side_weights(name, inner[name]))]
+    beside = [folder / name / file for name in folders for file in inner[name]]
+    if weights and any(is_loaders_file(file.name) for file in here):
+        beside += [file for file in here if has_own_name(file.name)]
+    here = [file for file in here if file not in beside]
     models = [file.name for file in here if file.name not in ADAPTER_FILES]
     forms = (form for form in _WEIGHTS if any(fnmatchcase(name, form[0]) for name in models))
     patterns = (*next(forms, ()), *ADAPTER_FILES) if weights else ()  # an adapter may lie beside a whole model

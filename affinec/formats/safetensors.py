@@ -251,7 +251,8 @@ class Safetensors(Checkpoint):
         # Beside an adapter and a model's config, a file of any name may be the whole model.
         if CONFIG not in names or ADAPTER_FILE not in names:
             weights = [name for name in weights if not has_own_name(name)] or weights
-        indexes = [name for name in names if name.endswith(".safetensors.index.json")]
+        indexes = [name for name in names if fnmatchcase(name, "*.safetensors.index*.json")]
+        indexes = [name for name in indexes if not has_own_name(name) or all(map(has_own_name, weights))]
         numbered = [[match for name in names if (match := pattern.fullmatch(name))] for pattern in _RANK_FILES]
         if MANIFEST in names:
             self.manifest = read_manifest(folder / MANIFEST)

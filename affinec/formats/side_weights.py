@@ -1,15 +1,23 @@
 """Weights that lie beside a model and are no part of it: a value head, a projector, further adapters."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from affinec.errors import AffinecError, FormatError
 from affinec.files.model_config import ADAPTER_CONFIG, CONFIG, is_side_folder
 from affinec.formats.base import Checkpoint
-from affinec.formats.file_names import has_own_name, is_training_state, is_weights
+from affinec.formats.file_names import (
+    has_own_name,
+    is_loaders_file,
+    is_training_state,
+    is_weights,
+)
 from affinec.formats.manifest import MANIFEST
 from affinec.formats.steps import is_like_a_step, step_folders
+
+_OTHER_FORMS = ("huggingface", "original", "metal", "openvino", "onnx", "coreml")
+"""Folders in which the model itself is kept for other programs."""
 
 FormatOf = Callable[[Path], type[Checkpoint] | None]
 
@@ -17,8 +25,7 @@ FormatOf = Callable[[Path], type[Checkpoint] | None]
 def find_side_weights(checkpoint: Checkpoint, given: Path, format_of: FormatOf) -> dict[str, Path]:
     """Their files, by the names that they have in an output. `given` is the path that the user named."""
     is_folder = checkpoint.path == checkpoint.folder
-    is_named_as_a_model = is_weights(checkpoint.path.name) and not has_own_name(checkpoint.path.name)
-    if not (is_folder or is_named_as_a_model or (checkpoint.folder / CONFIG).is_file()):
+    if not (is_folder or is_loaders_file(checkpoint.path.name) or (checkpoint.folder / CONFIG).is_file()):
         return {}  # one file among any others
     folders = step_folders(checkpoint.folder, given)
     entries = [path for folder in folders for path in sorted(folder.iterdir()) if _is_side_file(path)]
@@ -47,20 +54,17 @@ def _is_side_file(path: Path) -> bool:
 
 
 def _is_side_folder(path: Path) -> bool:
-    """One with weights. Those of processors and sentence-transformers go with the config."""
-    if not path.is_dir() or path.name.startswith(".") or not os.access(path, os.R_OK | os.X_OK):
+    return path.is_dir() and os.access(path, os.R_OK | os.X_OK) and holds_side_weights(path.name, os.listdir(path))
+
+
+def holds_side_weights(folder: str, names: Collection[str]) -> bool:
+    """Of a folder in the model's, with these files. Those of sentence-transformers go with the config instead."""
+    if folder.startswith(".") or MANIFEST in names or "trainer_state.json" in names or is_side_folder(folder):
         return False
-    names = os.listdir(path)
-    is_the_trainers = is_like_a_step(path.name) or is_training_state(path.name) or path.name in ("huggingface", "wandb")
-    if ADAPTER_CONFIG in names:  # whatever it is called, unless a trainer saved it as a step
-        is_the_trainers = "trainer_state.json" in names or (is_the_trainers and path.name[-1].isdigit())
-    has_weights = any(has_own_name(name) or _is_loaders_file(name) for name in names)
-    return has_weights and not (is_the_trainers or MANIFEST in names or is_side_folder(path.name))
-
-
-def _is_loaders_file(name: str) -> bool:
-    """Meta's `consolidated` files, in `original/`, are the model itself under other names."""
-    return is_weights(name) and name.startswith(("model.", "pytorch_model.", "adapter_model.", "diffusion_pytorch_"))
+    if ADAPTER_CONFIG in names:  # under the name that the user gave it, such as `best`
+        return not (is_like_a_step(folder) and folder[-1].isdigit())
+    has_weights = any(has_own_name(name) or is_loaders_file(name) for name in names)
+    return has_weights and not (is_like_a_step(folder) or is_training_state(folder) or folder in _OTHER_FORMS)
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -16,7 +16,7 @@ from affinec.formats.safetensors import ADAPTER_FILE, marks_safetensors, read_in
 from affinec.formats.trainer_state import NOT_TENSORS, KeyPath
 
 _WHOLE_MODELS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_NAMES = (*_WHOLE_MODELS, "adapter_model.bin", "pytorch_model_fsdp.bin")
+_NAMES = (*_WHOLE_MODELS, "adapter_model.bin", "pytorch_model_fsdp.bin", "diffusion_pytorch_model.bin")
 """What is looked for in a folder, in this order."""
 
 MAX_ENTRIES, MAX_NAME_CHARACTERS = 1 << 20, 1 << 28

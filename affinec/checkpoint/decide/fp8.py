@@ -123,7 +123,8 @@ def config_for(weights: Weights, target: LayoutIR, original: Config) -> Weights:
     settings = settings_of(target) if any(name.endswith(SCALES) for name in names) else None
     if settings is None or not original:
         return weights
-    if settings == settings_of(weights.layout) and fp8_settings(original):
+    is_whole_model = original.get("model_type") == weights.config.get("model_type")  # and not its language model
+    if settings == settings_of(weights.layout) and fp8_settings(original) and is_whole_model:
         kept = {key: original[key] for key in ("quantization_config", "text_config") if key in original}
         config = {**original, **weights.config, **kept}
     else:

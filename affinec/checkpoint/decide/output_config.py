@@ -1,4 +1,4 @@
-"""The config of an output: the input's, with the dtype and the names that the tensors now have."""
+"""The config of an output: the input's, with the dtype that the tensors now have."""
 
 import json
 import math
@@ -13,8 +13,7 @@ from affinec.ir.dtypes import FLOAT_BITS, DType
 from affinec.ir.layout import LayoutIR
 
 
-def output_config(weights: Weights, target: LayoutIR, names_buffers: bool) -> dict[str, Any]:
-    """`names_buffers` says that a loader takes the target's buffers for the model's tensors."""
+def output_config(weights: Weights, target: LayoutIR) -> dict[str, Any]:
     config = {key: value for key, value in weights.config.items() if key != "transformers_weights"}  # a file's name
     dtype = main_dtype(target)
     # transformers builds no model in an 8-bit type.

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from affinec.checkpoint.decide.module_names import ModuleNames
 from affinec.checkpoint.decide.output_config import config_bytes, output_config
 from affinec.checkpoint.decide.weights import Weights
 from affinec.errors import FormatError, option
@@ -19,6 +20,8 @@ from affinec.ir.layout import MAX_BYTES, LayoutIR
 
 _STEM_KEY = "affinec.stem"
 """In the metadata of an output that has other file names, for a later conversion back."""
+
+_QUANTIZERS_CONFIGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 _IN_PARTS = ("model", "diffusion_pytorch_model")
 """The loaders of any other name read one file."""
@@ -45,10 +48,8 @@ def output_contents(
         checkpoint.leave_out("are adapters", adapters := _adapter_files(copied))
         copied = {name: path for name, path in copied.items() if name not in adapters}
 
-    written = {}
-    config, config_file = output_config(weights, target, options.file_names == "hf"), copied.pop(CONFIG, None)
-    if config or config_file:
-        written[CONFIG] = config_bytes(config, config_file)
+    written = _configs(weights, target, options.file_names == "hf", copied)
+    copied = {name: path for name, path in copied.items() if name not in written}
 
     metadata = _read_metadata(copied.pop(HEADER_METADATA, None)) | checkpoint.header_metadata
     stem = _stem(weights, metadata.pop(_STEM_KEY, ""))
@@ -61,6 +62,17 @@ def output_contents(
         part_bytes = options.part_bytes if stem in _IN_PARTS else MAX_BYTES
         options = options._replace(stem=stem, part_bytes=part_bytes, always_index=_needs_index(weights, stem, copied))
     return OutputContents(options, copied, written)
+
+
+def _configs(weights: Weights, target: LayoutIR, names_buffers: bool, files: dict[str, Path]) -> dict[str, bytes]:
+    """`names_buffers` says that a loader takes the target's buffers for the model's tensors."""
+    config = output_config(weights, target)
+    configs = {CONFIG: config} if config or CONFIG in files else {}
+    if weights.quantization or target.is_quantized:
+        names = ModuleNames(weights, target if names_buffers else None)
+        configs = {name: names.in_config(each) for name, each in configs.items()}
+        configs |= {name: names.in_settings(read_json(files[name])) for name in _QUANTIZERS_CONFIGS if name in files}
+    return {name: config_bytes(each, files.get(name)) for name, each in configs.items()}
 
 
 def refuse_unapplied_adapter(weights: Weights, cannot: str) -> None:
