@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from affinec.errors import FormatError
+from affinec.errors import FormatError, first_few
 from affinec.geometry.columns import changes
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Shape
@@ -127,6 +127,11 @@ def inside(folder: Path, name: object, listing: Path) -> Path:
     if parsed.anchor or ".." in parsed.parts:
         raise FormatError(f"{listing} names the file `{name}`, which is outside its folder")
     return folder / name
+
+
+def choices_error(message: str, choices: list[Path]) -> FormatError:
+    """For a folder that has several models."""
+    return FormatError(message, help=f"give one of these as the input: {first_few(choices, 12)}")
 
 
 def counts(values: object) -> Shape:

@@ -9,6 +9,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,7 +21,7 @@ from affinec.files.model_config import CONFIG, read_config
 from affinec.files.text import read_json, unique_keys
 from affinec.formats.base import Checkpoint, Output, OutputFile, OutputOptions, file_parts
 from affinec.formats.file_names import has_own_name
-from affinec.formats.inputs import InputFile, Stored, counts, inside, refuse_lfs_pointer
+from affinec.formats.inputs import InputFile, Stored, choices_error, counts, inside, refuse_lfs_pointer
 from affinec.formats.manifest import MANIFEST, LayoutRecord, manifest_text, read_manifest
 from affinec.geometry.columns import Ints, bounds_of, ints
 from affinec.ir.dtypes import DType
@@ -287,12 +288,12 @@ class Safetensors(Checkpoint):
         if not self.manifest and read != {whole}:
             return
         others = [whole] if whole.is_file() and whole not in read else []
-        parts = set(read_index(index).values()) if index.is_file() else set()
-        others += [index] if not parts <= read and all(map(Path.is_file, parts)) else []
+        with suppress(FormatError):  # with no index that can be read, there is no other model
+            parts = set(read_index(index).values())
+            others += [index] if not parts <= read and all(map(Path.is_file, parts)) else []
         if others:
-            choices = ", ".join(map(str, [self.folder / MANIFEST if self.manifest else whole, *others]))
-            message = f"{self.folder} holds the files of more than one checkpoint"
-            raise FormatError(message, help=f"give one of these as the input: {choices}")
+            choices = [self.folder / MANIFEST if self.manifest else whole, *others]
+            raise choices_error(f"{self.folder} holds the files of more than one checkpoint", choices)
 
     def _read_index(self, path: Path) -> None:
         homes = read_index(path)

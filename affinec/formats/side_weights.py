@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from affinec.errors import AffinecError, FormatError
+from affinec.errors import AffinecError
 from affinec.files.model_config import ADAPTER_CONFIG, CONFIG, is_side_folder
 from affinec.formats.base import Checkpoint
 from affinec.formats.file_names import (
@@ -13,6 +13,7 @@ from affinec.formats.file_names import (
     is_training_state,
     is_weights,
 )
+from affinec.formats.inputs import choices_error
 from affinec.formats.manifest import MANIFEST
 from affinec.formats.steps import is_like_a_step, step_folders
 
@@ -39,9 +40,10 @@ def find_side_weights(checkpoint: Checkpoint, given: Path, format_of: FormatOf) 
         if other and not other.has_model:
             continue
         if other and not os.path.isfile(entry / ADAPTER_CONFIG) and _is_another_version(other, names, checkpoint):
-            if given.is_dir() and is_folder and entry.is_file():
+            if given.is_dir() and is_folder and entry.is_file() and not checkpoint.manifest:
                 message = f"{entry} has other weights for the model in {checkpoint.path}"
-                raise FormatError(message, help=f"give one of these as the input: {_main_file(checkpoint)}, {entry}")
+                read = next(iter(checkpoint.files.by_path))  # an index comes before the files that it lists
+                raise choices_error(message, [read, entry])
             checkpoint.leave_out("are other versions of the model", [entry.name])
             continue
         for file in [entry] if entry.is_file() else _files_in(entry):
@@ -86,8 +88,3 @@ def _is_another_version(other: Checkpoint, names: set[str], model: Checkpoint) -
     """Whether it has most of the model's tensors. A projector may repeat a few."""
     theirs = other.forms(0).keys()
     return 2 * sum(name in theirs or model.model_prefix + name in theirs for name in names) > len(names)
-
-
-def _main_file(checkpoint: Checkpoint) -> Path:
-    """An index or DCP's metadata is read before the files that it lists."""
-    return checkpoint.folder / MANIFEST if checkpoint.manifest else next(iter(checkpoint.files.by_path))

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from affinec.errors import FormatError, first_few
+from affinec.errors import FormatError
 from affinec.files.model_config import ADAPTER_CONFIG, CONFIG
 from affinec.files.text import read_json, read_text
 from affinec.formats.dcp_output import METADATA
 from affinec.formats.file_names import has_own_name, is_training_state, is_weights
-from affinec.formats.inputs import inside
+from affinec.formats.inputs import choices_error, inside
 from affinec.formats.lightning import SUFFIX, latest_saves
 from affinec.formats.manifest import MANIFEST
 
@@ -115,7 +115,7 @@ class Search:
             return _only(folder, models[:1] + others)
         inner = next((folder / name for name in (*_OF_A_STEP, *_OF_A_RUN) if (folder / name).is_dir()), None)
         if unnumbered and inner is None:
-            raise _choices(f"{folder} holds no checkpoint of its own, and no step with a number", unnumbered)
+            raise choices_error(f"{folder} holds no checkpoint of its own, and no step with a number", unnumbered)
         return inner
 
     def _refuse_newer_steps(self, folder: Path) -> None:
@@ -129,8 +129,9 @@ class Search:
         if not (held := [step for step in sorted(steps - {folder}) if self._weights_in(step)]):
             return
         own = _own_file(folder)
-        if newer := [step for step in held if _last_written(step) >= own.stat().st_mtime_ns]:
-            raise _choices(f"{folder} has weights of its own, and steps that are not older", [own, *newer])
+        written = 0 if has_own_name(own.name) else own.stat().st_mtime_ns  # under another name they may be no model
+        if newer := [step for step in held if _last_written(step) >= written]:
+            raise choices_error(f"{folder} has weights of its own, and steps that may be newer", [own, *newer])
         self.passed_over[own.name] = [step.name for step in held]
 
 
@@ -152,13 +153,9 @@ def _own_file(folder: Path) -> Path:
     return next((folder / name for name in (MANIFEST, METADATA, *names) if (folder / name).exists()), folder)
 
 
-def _choices(message: str, choices: list[Path]) -> FormatError:
-    return FormatError(message, help=f"give one of these as the input: {first_few(list(map(str, choices)), 12)}")
-
-
 def _only(folder: Path, choices: list[Path]) -> Path:
     if len({choice.resolve() for choice in choices}) > 1:
-        raise _choices(f"{folder} has several checkpoints, and nothing says which is the latest", choices)
+        raise choices_error(f"{folder} has several checkpoints, and nothing says which is the latest", choices)
     return choices[0]
 
 

@@ -70,6 +70,7 @@ def test_each_choice_that_a_refusal_lists_gives_its_model(tmp_path, older, newer
         "first second",
         "model.safetensors checkpoints/step-9",
         "pytorch_model.bin last",
+        "step-9 head.safetensors",
         "model.safetensors ema.safetensors",
         "lightning_logs/version_0/checkpoints/step=1.ckpt lightning_logs/version_1/checkpoints/step=2.ckpt",
         "checkpoints/last.ckpt checkpoints/last-v1.ckpt",

@@ -18,7 +18,9 @@ def test_the_language_model_of_a_larger_one_in_fp8_loads_as_the_same_model(tmp_p
     affinec.convert(fp8, tmp_path / "wanted", to="hf", dtype="f32", prefix="language_model.")
     affinec.convert(fp8, tmp_path / "text", to=to, prefix="language_model.")
     affinec.convert(tmp_path / "text", tmp_path / "out", to="hf")
-    assert "model.layers.0.mlp.down_proj" in config_in(tmp_path / "out")["quantization_config"]["modules_to_not_convert"]
+    assert (
+        "model.layers.0.mlp.down_proj" in config_in(tmp_path / "out")["quantization_config"]["modules_to_not_convert"]
+    )
     found, wanted = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("out", "wanted"))
     ids = torch.arange(3, 15)[None]
     torch.testing.assert_close(found.float()(ids).logits, wanted(ids).logits)
