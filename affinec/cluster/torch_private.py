@@ -14,6 +14,19 @@ import torch.distributed as dist
 # Tensors
 
 
+def hollow_copy(module: Any) -> Any:
+    """A module's copy whose tensors have no memory, so initialising it changes no weight. FSDP2 forbids `copy.copy`."""
+
+    def empty(tensors: dict[str, Any]) -> dict[str, Any]:
+        return {n: t if t is None else torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in tensors.items()}
+
+    copy = object.__new__(type(module))
+    children = {name: None if child is None else hollow_copy(child) for name, child in module._modules.items()}
+    vars(copy).update(vars(module), _parameters=empty(module._parameters), _buffers=empty(module._buffers))
+    vars(copy).update(_modules=children)
+    return copy
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """How often autograd has seen the tensor, or a view of it, written. It is 0 for one made in inference mode."""
     return 0 if tensor.is_inference() else tensor._version

@@ -9,7 +9,7 @@ How a tensor gets its name. A trainer has compiled a Qwen3-MoE of 2 experts, and
 
 1. The config says which published tensors there are. Its `model_type` has a family, a file in `layouts/presets/`, which
    declares `model.layers.0.mlp.experts.0.gate_proj.weight` [6, 16] and the rest. With no family, transformers says.
-2. A *reading* is one way from the stored names to published ones. The family has one (`by_names.py`). It takes out
+2. A *naming* is one way from the stored names to published ones. The family has one (`by_names.py`). It takes out
    `_orig_mod.` (`wrappers.py`), adds a `model.` that is lacking, and cuts stacks of experts apart:
 
        elements   0 to  95 are model.layers.0.mlp.experts.0.gate_proj.weight
@@ -17,9 +17,9 @@ How a tensor gets its name. A trainer has compiled a Qwen3-MoE of 2 experts, and
 
    That is a `TensorMap` (`tensor_map.py`), and it becomes `model.to_published`.
 3. If this gives just the declared tensors, the model is identified. If not, transformers is asked, which takes seconds.
-   It has three readings (`transformers/readings.py`): the names are published already; they are those *in memory*, and
+   It has three namings (`transformers/namings.py`): the names are published already; they are those *in memory*, and
    `save_pretrained` says what they become; or they are older ones, and `from_pretrained` says.
-4. A reading is ruled out by another that accounts for all the same tensors, and for more. If two remain that make
+4. A naming is ruled out by another that accounts for all the same tensors, and for more. If two remain that make
    different things of one tensor, `identify` refuses and names both. Nothing is chosen by counting.
 5. `model.mismatch` has what is still missing, misshapen or surplus. The caller says whether that is an error.
 

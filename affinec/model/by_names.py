@@ -1,4 +1,4 @@
-"""The reading that needs no transformers: it undoes what the names themselves give away."""
+"""The naming that needs no transformers: it undoes what the names themselves give away."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -18,7 +18,7 @@ def by_family(config: Config, stored: Shapes) -> Model | None:
     tied = {HEAD: EMBEDDING} if EMBEDDING in shapes and HEAD not in shapes else {}
     shapes |= {name: shapes[twin] for name, twin in tied.items()}
     return replace(
-        _reading(stored, shapes),
+        _naming(stored, shapes),
         architecture=architecture_of(config),
         shapes=shapes,
         tied=tied,
@@ -29,11 +29,11 @@ def by_family(config: Config, stored: Shapes) -> Model | None:
 
 def by_names_alone(stored: Shapes, why: str) -> Model:
     """For a model that nobody knows."""
-    reading = _reading(stored, ())
-    return replace(reading, shapes=reading.found, unknown=why)
+    naming = _naming(stored, ())
+    return replace(naming, shapes=naming.found, unknown=why)
 
 
-def _reading(stored: Shapes, published: Collection[str]) -> Model:
+def _naming(stored: Shapes, published: Collection[str]) -> Model:
     unwrap = renaming(stored, without_wrappers)
     rename = unwrap.then(adding_base_model(unwrap.shapes(stored)))
     renamed = rename.shapes(stored)

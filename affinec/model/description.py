@@ -22,7 +22,7 @@ DERIVED = re.compile(r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|posi
 class Model:
     """Names are the published ones, except in `stored`."""
 
-    # The reading.
+    # The naming.
     stored: Shapes
     to_published: TensorMap = field(default_factory=TensorMap)
     in_memory: bool = False  # whether the stored names are a live model's, which other programs do not read
@@ -76,7 +76,7 @@ class Model:
 
     @cached_property
     def placed(self) -> frozenset[str]:
-        """The stored tensors that this reading finds a place for in the model, whatever their shapes."""
+        """The stored tensors that this naming finds a place for in the model, whatever their shapes."""
         has_place, computed = self.shapes.__contains__, self.to_published.refused
         return frozenset(name for name in self.stored if name in computed or all(map(has_place, self.names(name))))
 

@@ -12,7 +12,7 @@ from affinec.model import by_names
 from affinec.model.config import Config, architecture_of, has_usual_head, in_prediction_layers, language_config
 from affinec.model.description import Model
 from affinec.model.tensor_map import Shapes
-from affinec.model.transformers.readings import readings_by_transformers
+from affinec.model.transformers.namings import namings_by_transformers
 
 
 class Origin(Enum):
@@ -60,12 +60,12 @@ def _by_config(config: Config, stored: Shapes, origin: Origin, dtype: DType | No
     if own and _is_settled(own, origin) and has_usual_head(config) and (dtype is None or traits.keeps_nothing_in_f32):
         return own
 
-    readings = readings_by_transformers(unquantized, stored, dtype)
-    if isinstance(readings, str):
+    namings = namings_by_transformers(unquantized, stored, dtype)
+    if isinstance(namings, str):
         if own and own.mismatch.surplus and not traits.has_usual_names_in_memory:
-            return replace(own, doubt=own.doubt or f"these may be its names in memory, and {readings}")
-        return own or replace(by_names.by_names_alone(stored, readings), config=config)
-    theirs = _allowing_for(config, _only_reading(readings, origin), knows_head=True)
+            return replace(own, doubt=own.doubt or f"these may be its names in memory, and {namings}")
+        return own or replace(by_names.by_names_alone(stored, namings), config=config)
+    theirs = _allowing_for(config, _only_naming(namings, origin), knows_head=True)
     if own and has_usual_head(config) and not _does_better(theirs, own):
         return replace(own, kept_in_f32=theirs.kept_in_f32)
     return theirs if needs_defaults else replace(theirs, full_config=None)
@@ -84,9 +84,9 @@ def _does_better(one: Model, other: Model) -> bool:
     return bool(other.mismatch.missing) and not one.mismatch.missing
 
 
-def _only_reading(readings: Sequence[Model], origin: Origin) -> Model:
+def _only_naming(namings: Sequence[Model], origin: Origin) -> Model:
     """Those that remain say the same of every tensor that they account for, so any of them will do."""
-    remaining = [each for each in readings if not any(_does_better(other, each) for other in readings)]
+    remaining = [each for each in namings if not any(_does_better(other, each) for other in namings)]
     for one, other in combinations(remaining, 2):
         if origin is Origin.FILES and one.architecture == other.architecture:
             continue  # the first is what `from_pretrained` reads

@@ -1,6 +1,6 @@
 """Pairs the tensors of two sides, which may call, stack or tie them otherwise.
 
-Sides whose names fit as they are need no config, and that saves seconds. Any others meet under the published names.
+Sides whose names fit need no config, which saves seconds. Any others meet under the published names.
 """
 
 from collections.abc import Collection, Mapping
@@ -14,12 +14,14 @@ from affinec.model.mismatch import Mismatch
 from affinec.model.tensor_map import Shapes, TensorMap
 
 
-def map_towards(config: Config, held: Shapes, wanted: Collection[str]) -> TensorMap:
-    """For a live side with some names that the other lacks: the map to the published names, if that has any of them."""
+def map_towards(config: Config, held: Shapes, lacking: Collection[str], wanted: Collection[str]) -> TensorMap:
+    """The map under which a live side meets another, whose `wanted` names do not include its `lacking` ones."""
+    by_names = identify({}, held, Origin.LIVE).to_published
+    if all(new in wanted for name in (*lacking, *by_names.old) for new in by_names.names(name)):
+        return by_names
     to_published = identify(config, held, Origin.LIVE).to_published
-    lacking = (name for name in held if name not in wanted)
     helps = any(name in to_published.refused or any(n in wanted for n in to_published.names(name)) for name in lacking)
-    return to_published if helps else TensorMap()
+    return to_published if helps else TensorMap()  # an error then speaks of the keys that the user knows
 
 
 def identify_like(model: Model, held: Shapes) -> tuple[Model, Model]:

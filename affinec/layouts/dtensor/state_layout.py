@@ -40,10 +40,9 @@ def state_layout(
 
 
 def _map_towards(state: GroupState, wanted: Collection[str]) -> TensorMap:
-    lacking = (name for name in state.entries if name not in wanted)
-    if not wanted or all(any(twin in wanted for twin in state.tied[name]) for name in lacking):
-        return TensorMap()
-    return map_towards(state.config, state.shapes, wanted)
+    absent = [name for name in state.entries if name not in wanted] if wanted else []
+    lacking = [name for name in absent if not any(twin in wanted for twin in state.tied[name])]
+    return map_towards(state.config, state.shapes, lacking, wanted) if lacking else TensorMap()
 
 
 def _meshes(state: GroupState, name: str, entries: Mapping[int, StateEntry]) -> list[Ints]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from affinec.cluster.torch_private import hollow_copy
 from affinec.errors import InvalidMapError, some
 from affinec.model.wrappers import own_names, without_wrappers
 
@@ -45,7 +46,7 @@ def set_buffers(module: torch.nn.Module, values: dict[str, torch.Tensor]) -> Non
 @torch.no_grad()
 def _initialised(module: torch.nn.Module, paths: list[str], before: int) -> dict[str, torch.Tensor]:
     """The buffers of a hollow copy, after transformers has initialised the modules around them."""
-    hollow, places = _hollow(module), set[str]()
+    hollow, places = hollow_copy(module), set[str]()
     for path in paths:
         held, parts = module.get_buffer(path), path.split(".")
         fresh = torch.full(held.shape, before, dtype=held.dtype, device="cpu")
@@ -68,16 +69,3 @@ def _initialised(module: torch.nn.Module, paths: list[str], before: int) -> dict
 def _is_pretrained_model(module: torch.nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
-
-
-def _hollow(module: Any) -> Any:
-    """A copy whose tensors have no memory, so that initialising it changes no weight. FSDP2 forbids `copy.copy`."""
-
-    def empty(tensors: dict[str, Any]) -> dict[str, Any]:
-        return {n: t if t is None else torch.empty(t.shape, dtype=t.dtype, device="meta") for n, t in tensors.items()}
-
-    copy = object.__new__(type(module))
-    children = {name: None if child is None else _hollow(child) for name, child in module._modules.items()}
-    vars(copy).update(vars(module), _parameters=empty(module._parameters), _buffers=empty(module._buffers))
-    vars(copy).update(_modules=children)
-    return copy

@@ -1,4 +1,4 @@
-"""The readings of some stored tensors that the installed transformers offers. Importing this module needs no torch."""
+"""The namings of some stored tensors that the installed transformers offers. Importing this module needs no torch."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from affinec.model.transformers.model import KnownModel
 
 
-def readings_by_transformers(config: Config, stored: Shapes, dtype: DType | None) -> list[Model] | str:
-    """The readings, or else why it has none. `dtype` is one that the tensors will be rounded to."""
+def namings_by_transformers(config: Config, stored: Shapes, dtype: DType | None) -> list[Model] | str:
+    """The namings, or else why it has none. `dtype` is one that the tensors will be rounded to."""
     if not transformers_is_installed():
         return "transformers is not installed"
     try:
@@ -40,8 +40,8 @@ def _of_any_head(config: Config, stored: Shapes, dtype: DType | None) -> list[Mo
     if head_is_open and any(each.mismatch.only_heads_differ(each.base_model) for each in usual):
         for name in classes_with_heads(str(config.get("model_type"))):
             with suppress(AffinecError):
-                readings = _of_one_class({**config, "architectures": [name]}, stored, dtype)
-                fitting += [each for each in readings if not each.mismatch.size]
+                namings = _of_one_class({**config, "architectures": [name]}, stored, dtype)
+                fitting += [each for each in namings if not each.mismatch.size]
     return fitting or usual
 
 
@@ -62,13 +62,13 @@ def _of_one_class(config: Config, stored: Shapes, dtype: DType | None) -> list[M
         base_model=f"{known.base_model_prefix}.",
         full_config=known.full_config,
     )
-    readings = list(filter(None, (_read(known, model, *way) for way in _as_saved(known, stored))))
-    if all(each.accounted_for != stored.keys() for each in readings):  # only then, as it traces a whole load
+    namings = list(filter(None, (_read(known, model, *way) for way in _as_saved(known, stored))))
+    if all(each.accounted_for != stored.keys() for each in namings):  # only then, as it traces a whole load
         with suppress(InvalidMapError):  # `from_pretrained` cannot read them either
             older = _read(known, model, *_as_loaded(known, stored))
-            if older and not any(older.accounted_for <= each.accounted_for for each in readings):
-                readings.append(older)
-    return readings
+            if older and not any(older.accounted_for <= each.accounted_for for each in namings):
+                namings.append(older)
+    return namings
 
 
 def _as_saved(known: "KnownModel", stored: Shapes) -> Iterator[tuple[TensorMap, bool]]:
