@@ -117,18 +117,29 @@ def test_the_inputs_own_config_fills_a_spec(tmp_path):
         converted(tmp_path, INTERLEAVE, {"heads": 1}, params={"heads": 2})
 
 
-def test_a_spec_that_fits_the_files_keeps_its_other_values(tmp_path):
+def test_where_the_spec_and_the_inputs_config_both_fit_the_files_the_user_chooses(tmp_path):
     text = """param dtype = bf16\nparam vocab_size = 6\ntensor q : f32[8]\ndrop "q"
         layout a on mesh(r = 1) { q = q }
         layout b on mesh(r = 1) { q = cast(q[:vocab_size], dtype) }
         reshard a -> b"""
     config = {"torch_dtype": "float32", "vocab_size": 8}
+    with pytest.raises(SpecError, match="`vocab_size` is 6 in the spec and 8 in the input's config, and both fit"):
+        converted(tmp_path, text, config)
+    assert len(converted(tmp_path, text, config, params={"vocab_size": 8})) == 8
     with pytest.warns(ModelWarning, match="`vocab_size` stays 6, which fits the files, but the config has 8"):
-        q = converted(tmp_path, text, config)
+        q = converted(tmp_path, text, config, params={"vocab_size": 6})
     assert (q.dtype, len(q)) == (torch.bfloat16, 6)
     with pytest.warns(ModelWarning, match="`dtype` stays bf16"):
         q = converted(tmp_path, text, {}, config=config)
     assert (q.dtype, len(q)) == (torch.bfloat16, 8)
+
+
+def test_the_files_decide_only_for_the_params_that_they_show(tmp_path):
+    text = "param size = 8\n" + INTERLEAVE.replace("f32[8]", "f32[size]")
+    with pytest.warns(ModelWarning, match="`size` stays 8"):
+        assert len(converted(tmp_path, text, {"size": 16})) == 8
+    with pytest.raises(SpecError, match="`heads` is 2 in the spec and 1 in the input's config"):
+        converted(tmp_path, text, {"size": 16, "text_config": {"heads": 1}})
 
 
 def test_a_config_that_fills_nothing_gets_a_warning():

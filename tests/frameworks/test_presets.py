@@ -18,6 +18,7 @@ CASES = {
     "vllm": {
         "llama": ["tp=4", "tp=2,pp=2"],
         "mistral": ["tp=4"],
+        "granite": ["tp=2,pp=2,family=llama"],  # it has no family, and this is what the error advises
         "qwen2": ["tp=2,pp=2"],
         "qwen3": ["tp=4", "tp=2,pp=2"],
         "qwen3_moe": ["tp=4", "tp=4,ep=4", "tp=2,pp=2,ep=2", "tp=2,ep=4"],

@@ -16,7 +16,7 @@ from affinec.layouts.dsl.hints import LIBRARIES, how_to_write
 from affinec.layouts.dsl.limits import check_list
 from affinec.layouts.dsl.ranks import sample
 from affinec.layouts.dsl.strings import STRING_METHODS
-from affinec.layouts.dsl.syntax import SHIPPED, Node
+from affinec.layouts.dsl.syntax import Node
 from affinec.layouts.dsl.tiling import PlacementError
 from affinec.layouts.dsl.values import NONE, MeshAxis, NoValue, Place, TypeValue, View, shape_text
 
@@ -196,9 +196,7 @@ class Calls(Expressions):
 
     def _call_config(self, key: Node, default: Node | None = None) -> Any:
         name = self.string(key)
-        # The shipped files read the `model_type` only to refuse tensors that may not be the model's.
-        is_waived = self.config_use.files_vouch and name == "model_type" and key.source.file.startswith(SHIPPED)
-        if not is_waived and (found := config_value(self.config or {}, name)) is not None:
+        if (found := config_value(self.config or {}, name)) is not None:
             self.config_was_read = True
             value = from_json(name, found)
             self.meter.spend(len(value) if type(value) is tuple else 0)

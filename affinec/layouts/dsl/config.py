@@ -20,10 +20,11 @@ class ConfigUse(NamedTuple):
 
     asked_for: bool = True  # False for the one that lies beside some weights
     files_vouch: bool = False  # whether the spec counts only if its source fits some stored files
+    also_fills: frozenset[str] = frozenset()  # keys that it fills even then
 
     def fills(self, config: ModelConfig, key: str) -> bool:
         """Whether a key takes the place of what the spec gives to the param of its name."""
-        if not self.files_vouch:
+        if not self.files_vouch or key in self.also_fills:
             return True
         if self.asked_for:
             return key != "dtype"  # it may be the target's

@@ -1,7 +1,7 @@
 """Spec text to layouts."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile
 from typing import Any
 
@@ -36,9 +36,19 @@ def load_spec_of_files(
     """Reads a spec whose source is some stored files. `check` raises if a source does not fit them.
 
     The files first get to vouch for what the spec says. If it does not fit them, the config fills all that it can.
+    If both fit and they differ, the user must choose.
     """
+    vouched = ConfigUse(asked_for, files_vouch=True)
+
+    def fits_with_configured(keys: Iterable[str]) -> bool:
+        try:
+            check(_spec(text, params, file, config, vouched._replace(also_fills=frozenset(keys)))[0].source)
+        except AffinecError:
+            return False
+        return True
+
     try:
-        spec, evaluator = _spec(text, params, file, config, ConfigUse(asked_for, files_vouch=True))
+        spec, evaluator = _spec(text, params, file, config, vouched)
         check(spec.source)
     except AffinecError:
         if not config:
@@ -50,6 +60,9 @@ def load_spec_of_files(
             if evaluator.config_was_read and not error.help:
                 error.help = "the config has filled the params that are named as its keys"
             raise
+    for key, contradiction in evaluator.contradictions.items():
+        if fits_with_configured([key]) or fits_with_configured(evaluator.contradictions):
+            raise contradiction
     _warn(evaluator, file)
     return spec
 

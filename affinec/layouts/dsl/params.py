@@ -62,6 +62,7 @@ class ParamValues(Functions):
         self.config = config
         self.holds_to_config = True  # `--symbolic` tries other values of every param
         self.warnings: list[str] = []
+        self.contradictions: dict[str, SpecError] = {}  # by param: its error, if the files fit the config's value too
         self.imported_defaults: dict[str, Any] = {}  # from `import "file" (name = value)`, until they are declared
 
     def param_value(self, node: Node) -> Any:
@@ -105,7 +106,7 @@ class ParamValues(Functions):
         if configured and by_name and value is not None and not self.config_use.fills(self.config or {}, word):
             written = self._overridden(word, value, overrides, as_text)
             self._check_kind(name, like, written, "was given")
-            self._warn_if_other(name, written, configured[1])
+            self._note_if_other(name, written, configured[1], was_given=word in overrides)
             return written
         if configured:
             key, value = configured
@@ -130,11 +131,19 @@ class ParamValues(Functions):
             return value
         return read_param(name, overrides[name], self.given(value)) if as_text else overrides[name]
 
-    def _warn_if_other(self, name: Node, written: Any, configured: Any) -> None:
-        kinds = (int, TypeValue) if self.config_use.asked_for else (int,)
-        if type(written) is type(configured) and type(written) in kinds and written != configured:
-            self.warnings.append(
-                f"param `{name.value}` stays {written}, which fits the files, but the config has {configured}"
+    def _note_if_other(self, name: Node, written: Any, configured: Any, was_given: bool) -> None:
+        if type(written) is not type(configured) or written == configured:
+            return
+        is_dtype = type(written) is TypeValue  # the target's may well differ from the config's
+        if is_dtype and not self.config_use.asked_for:
+            return
+        kept, other = self.show(written, name, 1), self.show(configured, name, 1)
+        self.warnings.append(f"param `{name.value}` stays {kept}, which fits the files, but the config has {other}")
+        if not is_dtype and not was_given:
+            self.contradictions[name.value] = SpecError(
+                f"param `{name.value}` is {kept} in the spec and {other} in the input's config, and both fit the files",
+                name.at(),
+                help=f"choose: give it as {name.value}=... with {option('params')}, or change its default",
             )
 
     def _check_kind(self, name: Node, default: Any, value: Any, origin: str) -> None:

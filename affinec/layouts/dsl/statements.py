@@ -342,10 +342,13 @@ class Statements(ParamValues):
         kinds = [kind, str(config_value(config, "text_config.model_type"))]
         if not _is_family(family) or original_family(family) in map(original_family, kinds):
             return
-        message = f"the config has the model_type `{kind}`, and the spec imports the family `{family}`"
-        if _is_family(kind):
-            raise SpecError(message, file.at(), help=f'write import "{SHIPPED}{kind}"')
-        self.warnings.append(f"{message}; `affinec spec CONFIG --from hf --to hf:family={family}` checks that it fits")
+        if kind not in (self.imported_defaults.get("MODEL_TYPE"), self.namespace.overrides.get("MODEL_TYPE")):
+            same = f'write import "{SHIPPED}{family}" (MODEL_TYPE = "{kind}") if it is that family under another name'
+            raise SpecError(
+                f"the config has the model_type `{kind}`, and the spec imports the family `{family}`",
+                file.at(),
+                help=f'write import "{SHIPPED}{kind}"' if _is_family(kind) else same,
+            )
 
     def _on_import(self, node: Node) -> None:
         file, *rest = node.children

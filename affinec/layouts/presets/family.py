@@ -93,6 +93,8 @@ def family_of(config: Config, presets: Sequence[Preset] = ()) -> Family | None:
     family = Family(file, _params(file, config))
     if not family.is_shipped:
         _check_spelling(file)
+    elif (kind := config.get("model_type")) and file != f"{SHIPPED}{kind}":
+        return family.with_params(MODEL_TYPE=str(kind))  # so that a printed spec takes this config
     return family
 
 

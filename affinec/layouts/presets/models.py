@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from affinec.errors import ModelWarning, SpecError
+from affinec.errors import SpecError
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Shape, Tensor
-from affinec.layouts.dsl.config import config_value
-from affinec.layouts.fp8 import fp8_settings
 from affinec.layouts.presets.declarations import Tensors, declare, literal
 from affinec.layouts.presets.family import Config, Family, family_of
 from affinec.layouts.presets.preset import Preset, names_in
@@ -34,22 +31,50 @@ class DeclaredModel(NamedTuple):
 def declared_model(config: Config, tensors: Tensors | None, presets: Sequence[Preset]) -> DeclaredModel:
     """`tensors` are the model's under their Hugging Face names, if they are known."""
     family = family_of(config, presets)
+    if family is None:
+        _refuse_presets_that_need_a_family(config, tensors, presets)
+        if tensors is None:
+            return _as_published(_needed_model(config), {}, presets)
+        return _stored_alone(config, tensors, presets)
     if tensors is not None:
-        return (
-            _stored_in_family(family, config, tensors, presets) if family else _stored_alone(config, tensors, presets)
+        return _stored_in_family(family, config, tensors, presets)
+    if counts := [int(str(preset.options["mtp"])) for preset in presets if preset.options.get("mtp")]:
+        family = family.with_prediction_layers(max(counts))
+    return DeclaredModel(family.statement, family)
+
+
+def _refuse_presets_that_need_a_family(config: Config, tensors: Tensors | None, presets: Sequence[Preset]) -> None:
+    """Llama's tensors do not make a model a Llama. But weights that are of no stated type have only their names."""
+    kind, preset = config.get("model_type"), next((each for each in presets if each.cuts_by_heads), None)
+    if preset is None or (tensors is not None and not kind):
+        return
+    # A family with a like name, such as gemma3 for gemma3n, is another model. So only spelling is mended.
+    if (spelled := str(kind).strip(" .").lower()) in names_in("families"):
+        help = f"did you mean `{spelled}`?"
+    elif alike := [name for name in names_in("families") if tensors and _declares(name, config, tensors)]:
+        help = (
+            f"it has the tensors of {' and '.join(alike)}. If `{preset.name}` builds it as it does those, add "
+            f"family={alike[0]} to the preset. If not, {WHAT_WORKS}"
         )
-    if family:
-        counts = [int(str(preset.options["mtp"])) for preset in presets if preset.options.get("mtp")]
-        family = family.with_prediction_layers(max(counts)) if counts else family
-        model = DeclaredModel(family.statement, family)
     else:
-        model = _as_published(_needed_model(config, presets), {}, presets)
-    has_scales = fp8_settings(config) and any("fp8" in preset.known_options for preset in presets)
-    if not has_scales and (quantization := config_value(config, "quantization_config")):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        message = f"the config is of a model quantized as `{method}`; these are the tensors of the unquantized model"
-        warnings.warn(message, ModelWarning, stacklevel=4)
-    return model
+        help = (
+            f"the families are {', '.join(names_in('families'))}. If it is one of them under another name, add "
+            f"family=NAME to the preset. If it has only modules that they have, {ADD_A_FAMILY}. If not, {WHAT_WORKS}"
+        )
+    what = f"the model_type `{kind}`" if kind else "a config with no model_type"
+    raise SpecError(f"`{preset.name}` has no family for {what}", help=help)
+
+
+def _declares(name: str, config: Config, tensors: Tensors) -> bool:
+    try:
+        family = family_of({**config, "model_type": name})
+        return family is not None and shapes_of(family.tensors()) == shapes_of(tensors)
+    except SpecError:
+        return False
+
+
+def shapes_of(tensors: Tensors) -> dict[str, Shape]:
+    return {name: shape for name, (_, shape) in tensors.items()}
 
 
 def _stored_in_family(family: Family, config: Config, tensors: Tensors, presets: Sequence[Preset]) -> DeclaredModel:
@@ -73,7 +98,7 @@ def _stored_alone(config: Config, tensors: Tensors, presets: Sequence[Preset]) -
     kind = config.get("model_type")
     # Only transformers knows which tensors are buffers, and the order of the parameters.
     if kind and any(preset.holds_parameters for preset in presets) and (model := model_if_known(config)):
-        shapes = {name: shape for name, (_, shape) in tensors.items()}
+        shapes = shapes_of(tensors)
         if shapes == untied_shapes(model.published, model.tied):
             return _as_published(model, tensors, presets)
         if shapes == untied_shapes(model.in_memory, model.tied_in_memory):
@@ -100,19 +125,9 @@ def _known_model(config: Config) -> KnownModel:
     return known_model(config)
 
 
-def _needed_model(config: Config, presets: Sequence[Preset]) -> KnownModel:
+def _needed_model(config: Config) -> KnownModel:
     kind = config.get("model_type")
     what = f"the model_type `{kind}`" if kind else "a config with no model_type"
-    for preset in presets:
-        if preset.cuts_by_heads:
-            help = (
-                f"the families are {', '.join(names_in('families'))}. If it has only modules that they have, "
-                f"{ADD_A_FAMILY}. If not, {WHAT_WORKS}"
-            )
-            # A family with a like name, such as gemma3 for gemma4, is another model. So only spelling is mended.
-            if (spelled := str(kind).strip(" .").lower()) in names_in("families"):
-                help = f"did you mean `{spelled}`?"
-            raise SpecError(f"`{preset.name}` has no family for {what}", help=help)
     try:
         return _known_model(config)
     except SpecError as error:

@@ -1,78 +1,57 @@
 """Keeps a model from being taken for one that it only resembles."""
 
 import warnings
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from affinec.errors import ModelWarning, SpecError, first_few, suggest
-from affinec.ir.layout import LayoutIR, Shape
+from affinec.ir.layout import LayoutIR
+from affinec.layouts.dsl.config import config_value
 from affinec.layouts.dsl.load import load_layout
 from affinec.layouts.dsl.syntax import SHIPPED
+from affinec.layouts.fp8 import fp8_settings
 from affinec.layouts.presets.declarations import Tensors
 from affinec.layouts.presets.family import Config, Family, family_of
-from affinec.layouts.presets.models import ADD_A_FAMILY, WHAT_WORKS, model_if_known, untied_shapes
-from affinec.layouts.presets.preset import Preset, names_in
-
-
-def warn_of_no_family(config: Config, tensors: Tensors, preset: Preset) -> None:
-    """For weights that a preset has laid out by their names alone."""
-    if kind := config.get("model_type"):
-        alike = next((name for name in names_in("families") if _declares(name, config, tensors)), None)
-        advice = f"If it is right, add family={alike} to the preset; if not, " if alike else "To settle it, "
-        warnings.warn(
-            f"`{preset.name}` has not been checked for the model_type `{kind}`, and lays it out as it would a "
-            f"Llama, which may be wrong. {advice}{ADD_A_FAMILY}",
-            ModelWarning,
-            stacklevel=4,
-        )
-
-
-def _declares(name: str, config: Config, tensors: Tensors) -> bool:
-    try:
-        family = family_of({**config, "model_type": name})
-        return family is not None and _shapes(family.tensors()) == _shapes(tensors)
-    except SpecError:
-        return False
-
-
-def _shapes(tensors: Tensors) -> dict[str, Shape]:
-    return {name: shape for name, (_, shape) in tensors.items()}
+from affinec.layouts.presets.models import WHAT_WORKS, model_if_known, shapes_of, untied_shapes
+from affinec.layouts.presets.preset import Preset
 
 
 def check_family_is_the_models(family: Family, config: Config) -> None:
-    """With no weights, a family that the user chose is compared with what else is known of the config's model."""
+    """With no weights, a family that the user chose must declare exactly the tensors of the config's model."""
     kind = config.get("model_type")
     if not kind or family.file == f"{SHIPPED}{kind}" or "auto_map" in config:  # such a model has code of its own
         return
-    if kind in names_in("families") and family.is_shipped and (own := family_of(config)):
-        forms = [_shapes(own.tensors())]
-    elif model := model_if_known(config):
-        forms = [untied_shapes(model.published, model.tied), untied_shapes(model.in_memory, model.tied_in_memory)]
-    else:
+    declared = shapes_of(family.with_prediction_layers(0).tensors())
+    forms = [shapes_of(own.tensors())] if (own := family_of(config)) else []
+    if declared not in forms and (model := model_if_known(config)):
+        forms += [untied_shapes(model.published, model.tied), untied_shapes(model.in_memory, model.tied_in_memory)]
+    if not forms or declared in forms:
         return
-    declared = _shapes(family.tensors())
-    wanted = min(forms, key=lambda form: len(_unmatched(form, declared)))
-    if missing := _unmatched(wanted, declared):
+    if missing := [name for name, shape in forms[0].items() if declared.get(name) != shape]:
         raise SpecError(
             f"the family {family.file} lacks {len(missing)} tensors of this `{kind}` model, or gives them other "
             f"shapes: {first_few(missing, 3)}",
             help=f"a family must declare them all, and docs/presets.md says which modules it can have; {WHAT_WORKS}",
         )
-    if not family.params.get("PREDICTION_LAYERS") and (surplus := _unmatched(declared, wanted)):
-        message = f"the family {family.file} declares tensors that this `{kind}` model lacks: {first_few(surplus, 3)}"
-        warnings.warn(message, ModelWarning, stacklevel=5)
+    surplus = first_few([name for name in declared if name not in forms[0]], 3)
+    raise SpecError(f"the family {family.file} declares tensors that this `{kind}` model lacks: {surplus}")
 
 
-def _unmatched(tensors: Mapping[str, Shape], others: Mapping[str, Shape]) -> list[str]:
-    """Those with no counterpart. One of the same shape will do, since files and memory name some differently."""
-    spare = Counter(shape for name, shape in others.items() if tensors.get(name) != shape)
-    unmatched = []
-    for name, shape in tensors.items():
-        if others.get(name) != shape:
-            spare[shape] -= 1
-            if spare[shape] < 0:
-                unmatched.append(name)
-    return unmatched
+def check_quantization(config: Config, presets: Sequence[Preset]) -> None:
+    """With no weights, the presets know only the unquantized model and its form in block-scaled FP8."""
+    quantization = config_value(config, "quantization_config")
+    serving = [preset for preset in presets if "fp8" in preset.known_options]
+    as_configured = [preset for preset in serving if "fp8" not in preset.options]
+    if not quantization or (serving and (fp8_settings(config) or not as_configured)):
+        return
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+    message = f"the config is of a model quantized as `{method}`"
+    # gpt-oss has no other config. Its packed values have other shapes than the weights, and cannot be taken for them.
+    if as_configured and method != "mxfp4":
+        raise SpecError(
+            f"{message}, whose scales `{as_configured[0].name}` does not know",
+            help="add fp8=0 to the preset for the unquantized model, or describe the quantized one in a spec",
+        )
+    warnings.warn(f"{message}; these are the tensors of the unquantized model", ModelWarning, stacklevel=5)
 
 
 def check_weights(family: Family, declarations: str, tensors: Tensors, preset: str) -> None:

@@ -23,7 +23,7 @@ from affinec.layouts.presets.declarations import Tensors, literal
 from affinec.layouts.presets.family import Config, family_of, tensors_of
 from affinec.layouts.presets.fp8 import configured_options
 from affinec.layouts.presets.models import DeclaredModel, declared_model
-from affinec.layouts.presets.near_misses import check_family_is_the_models, check_weights, warn_of_no_family
+from affinec.layouts.presets.near_misses import check_family_is_the_models, check_quantization, check_weights
 from affinec.layouts.presets.preset import Preset, shipped
 from affinec.model.tensor_map import reexpress
 
@@ -61,9 +61,6 @@ def spec_text(
         config, tensors = fitted_config(config, source, tensors), _before_quantizing(config, tensors)
     with hiding_preset_lines():
         model = _checked_model(config, tensors, *presets.values())
-    for preset in presets.values():
-        if preset.cuts_by_heads and not model.family:
-            preset_layout(config, preset, tensors)  # for its refusal, or else its warning
     if model.to_published:
         raise SpecError(
             f"`{source if source.follows_memory else target}` holds this model as transformers does in memory, "
@@ -77,10 +74,7 @@ def spec_text(
 def preset_layout(config: Config, preset: Preset, tensors: Tensors | None = None) -> LayoutIR:
     with hiding_preset_lines():
         model = _checked_model(config, tensors, preset)
-        layout = _layout(config, model, preset)
-    if preset.cuts_by_heads and not model.family and tensors:
-        warn_of_no_family(config, tensors, preset)
-    return layout
+        return _layout(config, model, preset)
 
 
 def _layout_of_buffers(config: Config, preset: Preset) -> LayoutIR:
@@ -157,9 +151,11 @@ def config_tensors(config: Config, prediction_layers: bool = False) -> dict[str,
 
 def _checked_model(config: Config, tensors: Tensors | None, *presets: Preset) -> DeclaredModel:
     model = declared_model(config, tensors, presets)
-    if model.family and tensors is None:
-        check_family_is_the_models(model.family, config)
-    elif model.family and tensors is not None:
+    if tensors is None:
+        check_quantization(config, presets)
+        if model.family:
+            check_family_is_the_models(model.family, config)
+    elif model.family:
         for name in {preset.name for preset in presets if preset.cuts_by_heads}:
             check_weights(model.family, model.text, tensors, name)
     return model

@@ -130,23 +130,22 @@ def test_a_quantized_config_gives_the_unquantized_model_and_says_so(saved):
 def test_olmoe_is_not_taken_for_another_model(tmp_path, preset):
     model = zoo.random_model("olmoe", num_experts=4, num_experts_per_tok=2)
     _, config, weights = zoo.save_as_published(model, tmp_path)
-    with pytest.raises(
-        affinec.SpecError, match=r"over one head of 10.*No family's file can change that|the config has no"
-    ):
+    with pytest.raises(affinec.SpecError, match=r"no family for the model_type `olmoe`|the config has no"):
         preset_layout(config, Preset.parse(preset), forms(weights))
 
 
 @pytest.mark.filterwarnings("error")
-def test_an_unchecked_family_is_flagged_or_refused_and_the_advice_works(saved):
+def test_a_model_with_no_family_is_refused_and_the_advice_works(saved):
     _, (_, config, weights) = saved("llama")
     other = config | {"model_type": "helium"}
-    with pytest.warns(ModelWarning, match="not been checked for the model_type `helium`.*family=llama"):
-        flagged = reshard(other, {0: weights}, "hf", "vllm:tp=2", forms(weights))
-    assert_same(reshard(other, {0: weights}, "hf", "vllm:tp=2,family=llama", forms(weights)), flagged)
+    with pytest.raises(affinec.SpecError, match=r"no family for the model_type `helium`\n.*add family=llama"):
+        reshard(other, {0: weights}, "hf", "vllm:tp=2", forms(weights))
+    shards = reshard(other, {0: weights}, "hf", "vllm:tp=2,family=llama", forms(weights))
+    assert_same(shards, sliced(config, weights, "vllm:tp=2"))
 
     _, (_, config, weights) = saved("deepseek_v3")
     other = config | {"model_type": "deepseek_v2"}
-    with pytest.raises(affinec.SpecError, match=r"kv_b_proj.* no known family"):
+    with pytest.raises(affinec.SpecError, match=r"no family for .*\n.*add family=deepseek_v3"):
         preset_layout(other, Preset.parse("vllm"), forms(weights))
     assert preset_layout(other, Preset.parse("vllm:family=deepseek_v3"), forms(weights)).size == 1
 
@@ -159,6 +158,13 @@ def test_an_unchecked_family_is_flagged_or_refused_and_the_advice_works(saved):
         ("deepseek_v3", {"rope_interleave": False}, "megatron", "rope_interleave off"),
         ("deepseek_v3", {}, "fsdp:tp=2", "whatever the family; hf, zero and fsdp with no tp"),
         ("qwen3_moe", {}, "vllm:family=llama", "affinec:llama lacks .* of this `qwen3_moe` model"),
+        ("mistral", {}, "vllm:family=qwen2", "declares tensors that this `mistral` model lacks: .*q_proj.bias"),
+        ("llama", {"model_type": "gpt2"}, "vllm", "`vllm` has no family for the model_type `gpt2`"),
+        ("gemma4", {}, "megatron", "`megatron` has no layout for Gemma 4"),
+        ("gemma4", {}, "vllm:tp=3", "tp may be 1, 2, 4"),
+        ("glm_moe_dsa", {}, "megatron", "`megatron` has no layout for GLM-5"),
+        ("qwen3_5_moe", {}, "megatron", "`megatron` has no layout for Qwen3.5"),
+        ("qwen3_5_text", {"linear_num_key_heads": 2}, "vllm:tp=4", "tp may be 1, 2$"),
         ("llama", {"model_type": "phi3", "pad_token_id": 0}, "vllm:family=llama", "lacks 8 tensors .*qkv_proj"),
         ("deepseek_v3", {"kv_lora_rank": None}, "hf", "`kv_lora_rank` of the config is null"),
         ("mixtral", {"num_local_experts": "8"}, "hf", "`num_local_experts` of the config must be a whole number"),
@@ -276,8 +282,13 @@ def test_a_spec_takes_only_the_config_of_its_family(saved, tmp_path):
     folder, config, _ = saved("mistral")[1]
     with pytest.raises(affinec.SpecError, match='write import "affinec:mistral"'):
         affinec.parse(spec_of_family("llama"), config=config)
-    with pytest.warns(ModelWarning, match="`granite`, and the spec imports the family `llama`"):
-        affinec.parse(spec_of_family("llama"), config=config | {"model_type": "granite"})
+    other = config | {"model_type": "helium"}
+    with pytest.raises(affinec.SpecError, match="`helium`, and the spec imports the family `llama`") as caught:
+        affinec.parse(spec_of_family("llama"), config=other)
+    advised = re.search(r"write (import .*\))", caught.value.help)[1]
+    affinec.parse(spec_of_family("llama").replace('import "affinec:llama"', advised), config=other)
+    affinec.parse(spec_of_family("llama"), {"MODEL_TYPE": "helium"}, config=other)
+    affinec.parse(spec_text(config, Preset.parse("hf"), Preset.parse("vllm:family=llama")), config=config)
     affinec.parse(spec_of_family("deepseek_v3"), config=saved("deepseek_v3")[1].config | {"model_type": "kimi_k2"})
 
     # Files that fit a spec vouch for its family.
@@ -296,9 +307,17 @@ def test_the_size_of_a_head_must_give_the_configs_count_of_them(saved):
         affinec.parse(spec_of_family("qwen2", "(HEAD_DIM = 5)"), config=config)
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "gemma4", "qwen3_5_moe"])
 def test_the_reference_of_verify_follows_the_family(saved, kind):
-    assert_matches_numpy(spec_text(saved(kind)[1].config, Preset.parse("megatron:ep=2"), Preset.parse("vllm:tp=2")))
+    source = Preset.parse("fsdp:dp=2,stacked=1" if kind.startswith(FOR_VLLM_ONLY) else "megatron:ep=2")
+    assert_matches_numpy(spec_text(saved(kind)[1].config, source, Preset.parse("vllm:tp=2")))
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "glm_moe_dsa", "qwen3_5_moe"])
+def test_a_spec_that_imports_a_family_takes_all_from_the_config(saved, kind):
+    config = saved(kind)[1].config
+    spec = affinec.parse(spec_of_family(kind, "(TP = 2)").replace("megatron", "vllm"), config=config)
+    assert spec.target.shapes(1) == affinec.Layout.from_preset("vllm:tp=2", config).shapes(1)
 
 
 def test_the_parts_of_the_last_release_can_still_be_imported():

@@ -116,9 +116,9 @@ def test_weights_must_be_those_of_the_config():
         layout(LLAMA | {"num_key_value_heads": 4}, "vllm", tensors)
 
 
-def test_the_weights_of_an_unknown_architecture_need_only_known_names():
+def test_weights_of_no_stated_type_need_only_known_names():
     known, unknown = (
-        layout(LLAMA | {"model_type": kind}, "vllm:tp=16", config_tensors(LLAMA)) for kind in ("llama", "x")
+        layout(LLAMA | {"model_type": kind}, "vllm:tp=16", config_tensors(LLAMA)) for kind in ("llama", None)
     )
     assert known.shapes(15) == unknown.shapes(15)
 
