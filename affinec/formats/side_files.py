@@ -29,7 +29,16 @@ _TRAINED_WITH = (*_TOKENIZER, *_TEMPLATES, *_SETTINGS, "tokenization_*.py")
 """What a run may have changed, so that the base model's files cannot stand in for its own."""
 
 _MODEL_FILES = (*_TRAINED_WITH, CONFIG, ADAPTER_CONFIG, "modules.json")
-_USUAL_FILES = (*_MODEL_FILES, "*_config.json", "tokenizer.*", "LICENSE*", "NOTICE*", "spk_dict.pt", HEADER_METADATA)
+_USUAL_FILES = (
+    *_MODEL_FILES,
+    "*_config.json",
+    "tokenizer.*",
+    "LICENSE*",
+    "NOTICE*",
+    "spk_dict.pt",
+    "params.json",
+    HEADER_METADATA,
+)
 
 _WEIGHTS = (
     *(

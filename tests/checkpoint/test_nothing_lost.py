@@ -123,6 +123,26 @@ def test_a_file_keeps_its_metadata_and_the_name_that_its_loader_reads(tmp_path, 
             assert {k: v for k, v in file.metadata().items() if "affinec" not in k} == metadata | {"format": "pt"}
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "written"),
+    [
+        ("diffusion_pytorch_model.bin", "config.json", "diffusion_pytorch_model"),
+        ("diffusion_pytorch_model.fp16-00001-of-00001.safetensors", "config.json", "diffusion_pytorch_model"),
+        ("consolidated.safetensors", "params.json", "consolidated"),
+    ],
+)
+def test_another_library_s_folder_comes_back_as_it_reads_it(tmp_path, name, settings, written):
+    (source := tmp_path / "in").mkdir()
+    (torch.save if name.endswith(".bin") else save_file)(LORA, source / name)
+    (source / settings).write_text('{"size": 1}')
+    if "fp16" in name:
+        index = {"weight_map": dict.fromkeys(LORA, name)}
+        (source / f"{written}.safetensors.index.fp16.json").write_text(json.dumps(index))
+    out = through("dcp", source)
+    assert set(os.listdir(out)) == {"affinec.json", settings, f"{written}.safetensors"}
+    assert_equal(load_file(out / f"{written}.safetensors"), LORA)
+
+
 def test_metadata_that_differs_among_the_parts_is_said_to_be_left_out(tmp_path, capsys):
     (source := tmp_path / "in").mkdir()
     for name in "ab":
