@@ -3,7 +3,7 @@ BIN := .venv/bin
 FRAMEWORKS := .venv-frameworks
 TORCH := torch==2.13.0
 
-.PHONY: demo demo-vllm test test-frameworks lint
+.PHONY: demo demo-vllm test test-frameworks trainer-fixtures lint
 
 demo: .venv/.base
 	$(BIN)/affinec inspect examples/mlp.shard
@@ -17,6 +17,9 @@ test: .venv/.test
 
 test-frameworks: $(FRAMEWORKS)/.installed
 	$(FRAMEWORKS)/bin/pytest tests/frameworks
+
+trainer-fixtures: $(FRAMEWORKS)/.installed
+	tests/trainers/write $(FRAMEWORKS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ from affinec.checkpoint.execute.workers import memory_beside_caller
 from affinec.checkpoint.load import load
 from affinec.engines.table import BlockCopies, BlockWork, BoundCopies, Copies, Engine
 from affinec.errors import AffinecError, InvalidMapError, ModelWarning, TransferError, caller_keywords, some
-from affinec.formats.base import Checkpoint
+from affinec.formats.base import Checkpoint, refuse_unpublished
 from affinec.geometry.columns import Ints, ints
 from affinec.ir.budget import whole_number
 from affinec.ir.dtypes import FLOAT_BITS, as_dtype
@@ -33,6 +33,7 @@ from affinec.ir.plan import Plan
 from affinec.layouts.dtensor.describe import describe
 from affinec.layouts.dtensor.group_state import Description, GroupState
 from affinec.layouts.dtensor.live_state import LiveState
+from affinec.layouts.dtensor.megatron_run import fitted_to_modules
 from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.fp8 import SCALES, quantized_as, under_file_names
 from affinec.layouts.presets.specs import Preset, tensors_of
@@ -82,6 +83,7 @@ def load_into(
     with caller_keywords(("config", "prefix", "from_", "ignore", "allow_mismatch", "allow_unscaled", "base_only")):
         input = Input.of(checkpoint, prefix, from_, config=config)
         opened = input.open(state.config, lazy=True)
+        refuse_unpublished(opened.checkpoint.unpublished, state.ignore)
         if not base_only:
             stored = Weights(opened.checkpoint, opened.layout)
             refuse_unapplied_adapter(stored, "`load_into` does not apply it")
@@ -144,7 +146,7 @@ def _load_preset(
     device: torch.device | str | None,
     choices: Choices,
 ) -> None:
-    preset, dtype = without_dtype(preset)
+    preset, dtype = without_dtype(fitted_to_modules(preset, state.modules, opened.config))
     stored = tensors_of(under_file_names(opened.layout))
     has_scales, wants_scales = (any(name.endswith(SCALES) for name in names) for names in (stored, state))
     if state and "fp8" in preset.known_options and has_scales != wants_scales:

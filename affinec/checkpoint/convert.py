@@ -97,7 +97,8 @@ class Conversion:
         self._checkpoint = checkpoint = weights.checkpoint
         self._plan, self._choices = plan_transfers(source=weights.layout, target=target), choices
         options, copied, self._written = output_contents(weights, target, options, config_path, choices.base_only)
-        options = options._replace(tied=tied_buffers(weights, target))
+        unpublished = {name: each for name, each in checkpoint.unpublished.items() if name not in weights.left_behind}
+        options = options._replace(tied=tied_buffers(weights, target), unpublished=unpublished)
         self.output = outputs()[options.file_names](target, options)
         self._files = OutputFiles(self.output)
         self._lowering = ScaledLowering(self._plan, checkpoint, self._files, LoadCopier())

@@ -85,7 +85,18 @@ def _copy_mapped(file: InputFile, part: Assignments, copier: LoadCopier) -> bool
             blocks, offset = part.blocks, part.blocks.offset.copy()
             offset[:, READ] += np.frombuffer(mapping, np.uint8).ctypes.data - file.base
             copier.run(*part.with_blocks(Blocks(blocks.shape, offset, blocks.strides)).copies())
+            _check_crcs(file, part, mapping)
     return True
+
+
+def _check_crcs(file: InputFile, part: Assignments, mapping: mmap.mmap) -> None:
+    """Of the copies that have read a whole range, and so have just brought it into the caches."""
+    start = part.blocks.offset[:, READ] - file.base
+    length = part.blocks.last(READ) - file.base + part.widths(READ) - start
+    with memoryview(mapping) as whole:
+        for offset, size in np.stack([start, length], axis=1)[length == part.nbytes(READ)].tolist():
+            with whole[offset : offset + size] as data:
+                file.crcs.saw(offset, data)
 
 
 def _map_if_cached(file: InputFile, descriptor: int, part: Assignments) -> mmap.mmap | None:

@@ -7,6 +7,7 @@ torch 1.6 it was a few pickles and then the storages, each after its length.
 import io
 import math
 import os
+import re
 import struct
 import zipfile
 import zlib
@@ -31,6 +32,7 @@ from affinec.ir.layout import Shape
 from affinec.layouts.builder import row_major
 
 ZIP_START = b"PK\3\4"
+_RANK = re.compile(r"rank_([0-9]{1,9})")
 _OLD_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # a pickled number
 _MAX_OLD_PICKLE_BYTES = 16 << 20
 _SMALL_PICKLE_BYTES = 512
@@ -180,6 +182,25 @@ class Archive:
                 return start, member.file_size
         raise ValueError(f"its member `{name}` is not where its list says")
 
+    def _storage(self, name: str) -> tuple[int, int]:
+        """As `_place`. The storage's CRC is then checked as it is read."""
+        start, nbytes = self._place(name)
+        self.file.crcs.expect(name, self._offset + start, nbytes, self._members[name].CRC)
+        return start, nbytes
+
+    @property
+    def fingerprint(self) -> tuple[tuple[str, int], ...] | None:
+        """Equal for two archives with equal storages. None if they have no CRCs."""
+        crcs = tuple((name, member.CRC) for name, member in self._members.items() if name.startswith("data/"))
+        return crcs if any(crc for _, crc in crcs) else None
+
+    def check_rank(self) -> None:
+        """For a file whose name has a rank. A zip's members lie in a folder that has the name it was saved under."""
+        saved_as = next((member.filename.partition("/")[0] for member in self._members.values()), "")
+        then, now = (_RANK.search(name) for name in (saved_as, self.file.path.name))
+        if then and now and int(then[1]) != int(now[1]):
+            raise ValueError(f"it was saved as the file of rank {int(then[1])}, and has the name of rank {int(now[1])}")
+
     def _read_old(self) -> Any:
         stream = io.BytesIO(self.file.read(self._offset, min(self._length, _MAX_OLD_PICKLE_BYTES)))
         references: list[Any] = []
@@ -202,7 +223,7 @@ class Archive:
         if any(storage[5:]):
             raise ValueError("it is a view of a storage, as torch wrote before 0.4")
         key, shape = text_of(storage[2]), checked_shape(size, dtype)
-        start, nbytes = self._place(f"data/{key}") if self._old_storages is None else self._old_storages[key]
+        start, nbytes = self._storage(f"data/{key}") if self._old_storages is None else self._old_storages[key]
         offset, *strides = counts([offset, *steps])
         last = offset + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
         if 0 in shape:

@@ -1,22 +1,42 @@
 """What a checkpoint format must do. `Checkpoint` reads one, and `Output` lays one out for writing."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from affinec.errors import FormatError, some
+from affinec.errors import FormatError, option, some
 from affinec.formats.chunks import ChunkedTensors
 from affinec.formats.inputs import InputFiles, Stored
 from affinec.formats.manifest import Manifest
 from affinec.formats.trainer_state import NOT_THE_MODEL, KeyPath, find_model, is_training_state
-from affinec.geometry.columns import Ints
+from affinec.geometry.columns import Ints, ints
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
-from affinec.lower.spaces import AddressSpace, Loader
+from affinec.layouts.presets.megatron_settings import RunSettings
+from affinec.lower.spaces import AddressSpace, Loader, Reads
 
 PART_BYTES = 5 * 10**9
+
+
+_MAX_SMALL_BYTES = 1 << 20
+
+
+class SmallTensor(NamedTuple):
+    dtype: DType
+    shape: Shape
+    data: bytes
+
+
+def refuse_unpublished(names: Iterable[str], ignore: Sequence[str] = ()) -> None:
+    """For a target that has no place for the `unpublished` tensors of a checkpoint."""
+    if lost := [name for name in names if not any(fnmatchcase(name, pattern) for pattern in ignore)]:
+        message = f"the target has no place for {some(lost)}, and without them the model computes something else"
+        leaving = option("ignore", "*." + lost[0].rpartition(".")[2])
+        raise FormatError(message, help=f"the input's own format keeps them, and {leaving} leaves them behind")
 
 
 class OutputOptions(NamedTuple):
@@ -27,6 +47,7 @@ class OutputOptions(NamedTuple):
     stem: str = "model"  # how the names of Hugging Face's files start
     always_index: bool = False  # whether one such file gets an index too
     header_metadata: Mapping[str, str] = {}  # of the input
+    unpublished: Mapping[str, SmallTensor] = {}  # those of the input: see `Checkpoint`
 
 
 class OutputFile(NamedTuple):
@@ -53,12 +74,15 @@ def file_parts(sizes: list[int], limit: float) -> list[slice]:
 class Output:
     """The files of a new checkpoint. It only says which bytes go where: the caller creates, fills and flushes them."""
 
+    keeps_unpublished = False
+
     def __init__(self, layout: LayoutIR, options: OutputOptions) -> None:
         """A format fills `files`, so that each shard is in one file, contiguous and at a multiple of its width.
 
         Every file has its buffers in the order of `order`, which a format may change. So a run of buffers is a range
         of bytes in each file, and is written in long calls.
         """
+        refuse_unpublished(() if self.keeps_unpublished else options.unpublished)
         self.layout, self.options = layout, options
         self.files: list[OutputFile] = []
         self.order = np.arange(len(layout.buffers))
@@ -117,10 +141,12 @@ class Checkpoint(AddressSpace):
         self.chunked = ChunkedTensors()  # gives addresses to tensors that are not one run of one file
         self.ranks = [0]  # those that have files
         self.left_out: dict[str, dict[str, None]] = {}  # names of entries, by the reason: see `leave_out`
+        self.unpublished: dict[str, SmallTensor] = {}  # they change what the model computes, but no config has them
 
         # With neither a layout nor a preset, a checkpoint of one rank holds whole tensors.
         self.layout: LayoutIR | None = None  # if the files record it
         self.preset: str | None = None  # that describes the buffers, given the model's config: "megatron:tp=2"
+        self.settings: RunSettings | None = None  # of a Megatron run, which the config must agree with
         self.manifest: Manifest | None = None  # if affinec wrote one. `layout` is then the manifest's
 
     def buffers(self, rank: int) -> dict[str, Stored]:
@@ -137,6 +163,13 @@ class Checkpoint(AddressSpace):
     def loader(self, capacity: int) -> Loader:
         """Reads the addresses of `files` and of `chunked`."""
         return self.chunked.loader(self.files.load, capacity)
+
+    def read_small(self, stored: Stored) -> SmallTensor:
+        if (nbytes := math.prod(stored.shape) * stored.dtype.size) > _MAX_SMALL_BYTES:
+            raise FormatError(f"{stored.path} has {stored.dtype}{list(stored.shape)} where a small tensor should be")
+        memory = np.zeros(nbytes, np.uint8)
+        self.loader(_MAX_SMALL_BYTES)(Reads(*ints([[stored.address], [nbytes], [0]])), memory)
+        return SmallTensor(stored.dtype, stored.shape, memory.tobytes())
 
     def missing(self, rank: int) -> str:
         """The message for a rank that has no file."""

@@ -92,13 +92,13 @@ class DistributedCheckpoint(Checkpoint):
             if entry.kind not in ("TensorStorageMetadata", "BytesStorageMetadata"):
                 raise ValueError(f"it is damaged: `{name}` is a {entry.kind}")
         self._tensors = {n: entry.state for n, entry in described.items() if entry.kind == "TensorStorageMetadata"}
-        self._places = {}
+        self._places: dict[tuple[str, Shape | None], Any] = {}  # by name and origin, which only a tensor's chunks have
         for index, place in root["storage_data"].items():
             name, origin = text_of(index.state["fqn"]), index.state.get("offset")
             if name not in described or (origin is None) == (name in self._tensors):
                 raise ValueError(f"it is damaged: its two lists disagree on `{name}`")
-            if origin is not None:
-                self._places[name, shape_of(origin)] = place.state
+            self._places[name, None if origin is None else shape_of(origin)] = place.state
+        self.is_from_affinec = root.get("storage_meta", "absent") is None  # torch always fills it in
         self.leave_out(NOT_TENSORS, (name for name in described if name not in self._tensors))
         nested = root.get("planner_data") if isinstance(root.get("planner_data"), dict) else {}
         return {name: _key_path(name, nested) for name in self._tensors}
@@ -106,6 +106,13 @@ class DistributedCheckpoint(Checkpoint):
     def choose(self, paths: dict[str, KeyPath]) -> dict[str, str]:
         """A subclass for one trainer's checkpoints knows its model better."""
         return self.select_model(paths)
+
+    def has_object(self, name: str) -> bool:
+        return (name, None) in self._places
+
+    def value(self, name: str) -> Any:
+        """An entry that is no tensor. Use it under `pickles.reading`."""
+        return Archive(*self._place(name, None)).value
 
     def forms(self, rank: int) -> dict[str, tuple[DType, Shape]]:
         return {short: self.form(name) for short, name in self.names.items()}
@@ -120,7 +127,7 @@ class DistributedCheckpoint(Checkpoint):
             return dtype, checked_shape(self._tensors[name]["size"], dtype)
 
     def stored(self, name: str) -> Stored:
-        if name not in self._stored and self.chunked.lazy and len(boxes := self._boxes(name)) > 1:
+        if name not in self._stored and self.chunked.lazy and len(boxes := self.boxes(name)) > 1:
             dtype, shape = self.form(name)
             with reading_dcp(f"`{name}` in {self.metadata}"):
                 address = self.chunked.add_unopened(dtype, shape, boxes, lambda box: self._chunk(name, dtype, *box))
@@ -136,9 +143,9 @@ class DistributedCheckpoint(Checkpoint):
     def chunks(self, name: str) -> list[SavedChunk]:
         """Opens each chunk of a tensor."""
         dtype, _ = self.form(name)
-        return [(origin, self._chunk(name, dtype, origin, shape)) for origin, shape in self._boxes(name)]
+        return [(origin, self._chunk(name, dtype, origin, shape)) for origin, shape in self.boxes(name)]
 
-    def _boxes(self, name: str) -> list[Box]:
+    def boxes(self, name: str) -> list[Box]:
         dtype, _ = self.form(name)
         with reading_dcp(f"`{name}` in {self.metadata}"):
             listed = (chunk.state for chunk in self._tensors[name]["chunks"])
@@ -166,9 +173,9 @@ class DistributedCheckpoint(Checkpoint):
                 raise ValueError(f"it is {saved.dtype}{list(saved.shape)}, but the metadata says {dtype}{list(shape)}")
         return saved
 
-    def _place(self, name: str, origin: Shape) -> tuple[InputFile, int, int]:
+    def _place(self, name: str, origin: Shape | None) -> tuple[InputFile, int, int]:
         if (name, origin) not in self._places:
-            raise ValueError(f"its chunk at {list(origin)} is in no file")
+            raise ValueError(f"its chunk at {list(origin or ())} is in no file")
         place = self._places[name, origin]
         if place.get("transform_descriptors"):
             raise ValueError("it was saved through a stream extension, such as compression")

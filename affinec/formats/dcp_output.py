@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from affinec.errors import LimitError, TransferError
 from affinec.formats.archives import ALIGNMENT, tensor_archive, torch_dtype, value_archive
-from affinec.formats.base import Output, OutputFile, OutputOptions, file_parts
+from affinec.formats.base import Output, OutputFile, OutputOptions, SmallTensor, file_parts
 from affinec.formats.pickles import Constructed, Global, Instance, Pairs, write_pickle
 from affinec.geometry.columns import ints
 from affinec.ir.dtypes import DType
@@ -63,8 +63,8 @@ class DcpOutput(Output):
         """The names of entries that are no tensors, but that a loader asks for. Each holds `[None]`."""
         return []
 
-    def zero_tensors(self) -> dict[str, tuple[DType, Shape]]:
-        """Small tensors that are no buffers, but that a loader asks for."""
+    def small_tensors(self) -> dict[str, SmallTensor]:
+        """Tensors that are no buffers, but that a loader asks for."""
         return {}
 
     def _next_file(self) -> str:
@@ -101,8 +101,8 @@ class DcpOutput(Output):
             extra.extend(archive)
             return _ChunkPlace(self._next_file(), len(extra) - len(archive), len(archive))
 
-        for name, (dtype, shape) in self.zero_tensors().items():
-            place = stored(bytes(math.prod(shape) * dtype.size).join(tensor_archive(dtype, shape)))
+        for name, (dtype, shape, data) in self.small_tensors().items():
+            place = stored(data.join(tensor_archive(dtype, shape)))
             metadata.add_chunk(DcpEntry((name,)), dtype, shape, place)
         if objects := self.empty_objects():
             metadata.add_objects(objects, stored(value_archive([None])))

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from affinec.errors import FormatError
+from affinec.errors import FormatError, option, some
 from affinec.formats.archives import Archive, SavedTensor, checked_shape, is_tensor
 from affinec.formats.base import Checkpoint
 from affinec.formats.chunks import ByteRuns
@@ -84,7 +84,9 @@ class Zero(Checkpoint):
     @contextmanager
     def _opened(self, path: Path) -> Iterator[Archive]:
         with reading(path, "DeepSpeed"):
-            yield Archive(self.files.add(path))
+            archive = Archive(self.files.add(path))
+            archive.check_rank()
+            yield archive
 
     def _tensors(self, archive: Archive) -> dict[str, Stored]:
         """In the order of the model's state dict."""
@@ -96,6 +98,7 @@ class Zero(Checkpoint):
             found = self._trained(groups if isinstance(groups, list) else [groups], archive)
         elif self._stage_3:
             raise _unsupported(self.path, "ZeRO stage 3 and no optimizer")
+        found_in_parts = set(found)
         shared = {text_of(name): text_of(owner) for name, owner in (states.get("shared_params") or {}).items()}
         buffers, module = set(map(text_of, states.get("buffer_names", ()))), states["module"]
         for name, value in module.items():
@@ -105,9 +108,20 @@ class Zero(Checkpoint):
                 found[name] = self._whole(archive.tensor(value), widen=bool(groups) and name in buffers)
         # A tied weight is in the state dict under each of its names, and in a group under one of them.
         found |= {name: found[owner] for name, owner in shared.items() if self._is_tie(found, name, owner)}
+        if self._stage_3 and self.finds_model:
+            saved = {*found_in_parts, *buffers, *(name for name in shared if shared[name] in found_in_parts)}
+            self._refuse_unsaved([name for name in found if name not in saved and found[name].shape == (0,)])
         if not found:
             raise ValueError("it holds no tensors")
         return {name: found[name] for name in {**module, **found} if name in found}
+
+    def _refuse_unsaved(self, names: list[str]) -> None:
+        """Stage 3 saves an empty tensor for a parameter that is neither frozen nor given to the optimizer."""
+        if names:
+            raise FormatError(
+                f"{self.path} has no values for {some(names)}: ZeRO-3 saves only parameters that are trained or frozen",
+                help=f"{option('prefix', '')} with {option('ignore', names[0])} converts the others",
+            )
 
     def _is_tie(self, found: dict[str, Stored], name: str, owner: str) -> bool:
         """Below stage 3 DeepSpeed goes by addresses, so it takes all empty parameters for one."""

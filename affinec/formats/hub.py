@@ -16,6 +16,9 @@ from affinec.formats.side_weights import holds_side_weights
 # `Path` turns `hf://name` into `hf:/name`.
 _NAME = re.compile(r"hf:/+(?P<model>[^/@]+(?:/[^/@]+)?)(?:@(?P<revision>[^/]+))?(?:/+(?P<folder>.*))?")
 
+_TIMEOUT = 10
+"""Seconds to wait for the list of files, which the library would wait for without end."""
+
 _WEIGHTS = (
     ("model.safetensors",),
     ("model.safetensors.index.json", "model*-of-*.safetensors"),
@@ -45,7 +48,7 @@ def fetch(path: str | os.PathLike[str], weights: bool = True) -> Path:
     model, revision = name["model"], name["revision"] and unquote(name["revision"])
     try:
         try:
-            listed = huggingface_hub.model_info(model, revision=revision)
+            listed = huggingface_hub.model_info(model, revision=revision, timeout=_TIMEOUT)
         except Exception as fault:  # offline, perhaps
             return _cached(model, revision, fault) / folder
         files = [PurePosixPath(file.rfilename) for file in listed.siblings or ()]

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from affinec.errors import FormatError, first_few
+from affinec.formats.crcs import MemberCrcs
 from affinec.geometry.columns import changes
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Shape
@@ -22,6 +23,8 @@ from affinec.lower.spaces import Bytes, Reads
 
 GAP = 1 << 20
 """The addresses left unused between files, so that no read spans two."""
+
+_READ_BYTES = 1 << 20
 
 
 class Stored(NamedTuple):
@@ -42,6 +45,7 @@ class InputFile(NamedTuple):
     base: int
     size: int
     stamp: tuple[int, int, int]
+    crcs: MemberCrcs
 
     def changed(self) -> FormatError:
         return FormatError(f"{self.path} changed while it was being read", help="wait until it is written, and retry")
@@ -53,19 +57,22 @@ class InputFile(NamedTuple):
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
                 yield descriptor
-                if _stamp(os.fstat(descriptor)) != self.stamp:
-                    raise self.changed()
             finally:
+                has_changed = _stamp(os.fstat(descriptor)) != self.stamp
                 os.close(descriptor)
+                if has_changed:  # which also explains any fault in what was read
+                    raise self.changed()
         except OSError as fault:
             raise FormatError(f"cannot read {self.path}: {fault.strerror}") from None
 
     def fill(self, descriptor: int, offset: int, view: memoryview) -> None:
-        while view:
-            count = os.preadv(descriptor, [view], offset)
+        done = 0
+        while done < len(view):
+            count = os.preadv(descriptor, [view[done:]], offset + done)
             if not count:
                 raise self.changed()
-            offset, view = offset + count, view[count:]
+            done += count
+        self.crcs.saw(offset, view)
 
     def read(self, offset: int, length: int) -> bytearray:
         data = bytearray(length)
@@ -91,7 +98,7 @@ class InputFiles:
                 raise FormatError(f"cannot read {path}: {fault.strerror}") from None
             if not stat.S_ISREG(status.st_mode):
                 raise FormatError(f"{path} is not a regular file")
-            self.by_path[path] = InputFile(path, self._bases[-1], status.st_size, _stamp(status))
+            self.by_path[path] = InputFile(path, self._bases[-1], status.st_size, _stamp(status), MemberCrcs(path))
             self._files.append(self.by_path[path])
             self._bases.append(self._bases[-1] + status.st_size + GAP)
         return self.by_path[path]
@@ -110,8 +117,12 @@ class InputFiles:
                     file.fill(descriptor, address - file.base, view[low:high])
 
     def check_unchanged(self) -> None:
+        """When all is read: no file has been written to since it was opened, nor damaged since it was saved."""
         for file in self._files:
             file.read(0, 0)
+            for start, stop in file.crcs.small_gaps():
+                for offset in range(start, stop, _READ_BYTES):
+                    file.read(offset, min(_READ_BYTES, stop - offset))
 
 
 def refuse_lfs_pointer(file: InputFile, start: bytes) -> None:

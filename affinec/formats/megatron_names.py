@@ -1,13 +1,7 @@
-"""What both of Megatron's checkpoint formats need to know of its names and its arguments."""
+"""What both of Megatron's checkpoint formats need to know of its names."""
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
-
-from affinec.errors import FormatError
-from affinec.formats.inputs import counts
-from affinec.formats.pickles import StandIn, attributes
 
 EMBEDDING = "embedding.word_embeddings.weight"
 
@@ -16,29 +10,6 @@ EXTRA_STATE = "_extra_state"
 
 LAYER = re.compile(r"((?:decoder\.layers\.\d+|mtp\.layers\.\d+\.(?:transformer_layer|mtp_model_layer))\.)(.+)")
 """Splits the name of a layer's buffer into that of the layer and the rest."""
-
-_OTHER_MEANINGS = {
-    "apply_layernorm_1p": "norms that store their weight minus one",
-    "layernorm_zero_centered_gamma": "norms that store their weight minus one",
-    "rotary_interleaved": "interleaved rotary pairs",
-}
-"""Arguments under which tensors of the usual names and shapes mean something else."""
-
-
-def training_arguments(saved: Any) -> dict[str, Any]:
-    """The command line of Megatron-LM, if what it saved has that."""
-    arguments = saved.get("args") if isinstance(saved, dict) else None
-    return attributes(arguments.state) if isinstance(arguments, StandIn) else {}
-
-
-def head_option(arguments: dict[str, Any], path: Path) -> str:
-    """Refuses a model that would convert wrongly. Returns the option by which the preset checks the config's heads."""
-    for name, what in _OTHER_MEANINGS.items():
-        if arguments.get(name) is True:
-            raise FormatError(f"{path} was trained with {what} (`{name}`), which affinec does not convert")
-    if arguments.get("kv_channels") is None or arguments.get("multi_latent_attention"):
-        return ""
-    return f",head_dim={counts([arguments['kv_channels']])[0]}"
 
 
 def norm_names(layer: Iterable[str]) -> dict[str, str]:

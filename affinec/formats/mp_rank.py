@@ -8,20 +8,30 @@ import math
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from affinec.errors import FormatError
 from affinec.formats.archives import Archive, is_tensor
 from affinec.formats.base import Checkpoint
 from affinec.formats.inputs import Stored
-from affinec.formats.megatron_names import EMBEDDING, EXTRA_STATE, head_option, training_arguments
+from affinec.formats.megatron_names import EMBEDDING, EXTRA_STATE
+from affinec.formats.megatron_records import run_settings, training_arguments
 from affinec.formats.pickles import reading, text_of
 from affinec.formats.trainer_state import NOT_THE_MODEL
+from affinec.layouts.presets.megatron_settings import EMBEDDING_ROWS
 
 _FOLDER = re.compile(r"mp_rank_(\d{1,3})(?:_(\d{1,3}))?(?:_(\d{1,3}))?")
 _FILES = ("model_optim_rng.pt", "model_rng.pt")
 
 _GridPoint = tuple[int, int, int]  # a tensor, a pipeline and an expert rank
+
+
+class _RankFile(NamedTuple):
+    """What a rank's file shows of where it comes from."""
+
+    path: Path
+    process: Any  # that saved it, if its arguments say
+    fingerprint: object
 
 
 class MpRank(Checkpoint):
@@ -32,6 +42,7 @@ class MpRank(Checkpoint):
     def __init__(self, path: Path, prefix: str | None) -> None:
         super().__init__(path, prefix)
         self._arguments: dict[str, Any] = {}
+        self._origins: list[_RankFile] = []  # of each folder
         folders = [match for name in sorted(os.listdir(path)) if (match := _FOLDER.fullmatch(name))]
         held = [self._read(path / folder[0]) for folder in folders]
         # A second number is the expert rank if there is no pipeline, and then the first rank has the model's end.
@@ -44,9 +55,15 @@ class MpRank(Checkpoint):
                 raise FormatError(f"{path} holds the folders of more than one checkpoint")
         self._tp, self._pp, self._ep = (1 + max(along) for along in zip(*self._held, strict=True))
         self._etp, self._points = self._grid()
+        origins = dict(zip(self._held, self._origins, strict=True))
+        self._refuse_copies(origins)
+        self._check_processes(origins)
         self.ranks = list(range(len(self._points)))
         with reading(path, "Megatron"):
-            self.preset = f"megatron:{self._options()}{head_option(self._arguments, path)}"
+            self.preset, rows = f"megatron:{self._options()}", self._embedding().shape[0] * self._tp
+        self.settings = run_settings(
+            path, self._arguments, {EMBEDDING_ROWS: rows, "tensor_model_parallel_size": self._tp}
+        )
 
     def _read(self, folder: Path) -> dict[str, Stored]:
         path = next((folder / name for name in _FILES if os.path.lexists(folder / name)), folder / _FILES[0])
@@ -58,7 +75,9 @@ class MpRank(Checkpoint):
                 raise ValueError("it has no `model`")
             if "language_model" in saved[chunks[0]]:
                 raise FormatError(f"{path} holds a legacy Megatron-LM model; affinec reads those of Megatron-Core")
-            self._arguments = self._arguments or training_arguments(saved)
+            arguments = training_arguments(saved)
+            self._arguments = self._arguments or arguments
+            self._origins.append(_RankFile(path, arguments.get("rank"), archive.fingerprint))
             self.leave_out(NOT_THE_MODEL, (key for key in saved if key not in chunks))
             found = {}
             for chunk in chunks:
@@ -70,6 +89,28 @@ class MpRank(Checkpoint):
                     stored = Stored(tensor.dtype, tensor.shape, self.chunked.add_saved(tensor), path)
                     found[f"{chunk}.{name}" if len(chunks) > 1 else name] = stored
         return found
+
+    def _refuse_copies(self, origins: dict[_GridPoint, _RankFile]) -> None:
+        """Only the expert ranks of a stage that has no experts hold the same."""
+        first: dict[object, _GridPoint] = {}
+        for point, (path, _, fingerprint) in origins.items():
+            twin = first.setdefault(fingerprint, point) if fingerprint else point
+            if twin[:2] != point[:2] or (twin != point and any(".experts." in name for name in self._held[point])):
+                message = f"{path} has the same tensors as {origins[twin].path}"
+                raise FormatError(message, help="one is a copy of the other: restore that rank's own file")
+
+    def _check_processes(self, origins: dict[_GridPoint, _RankFile]) -> None:
+        """Processes count along tensor ranks first, and rise with the stage and with the expert rank."""
+        ranks = {point: origin.process for point, origin in origins.items()}
+        if any(type(rank) is not int for rank in ranks.values()) or len(set(ranks.values())) == 1:
+            return  # one process wrote them all, as Megatron's converters do
+        for (tensor, stage, expert), rank in ranks.items():
+            earlier = [ranks.get(point, -1) for point in ((tensor, stage - 1, expert), (tensor, stage, expert - 1))]
+            if rank % self._tp != tensor or rank <= max(earlier):
+                raise FormatError(
+                    f"{origins[tensor, stage, expert].path} was saved by process {rank}, which does not fit its folder",
+                    help="a file has been moved or copied: put each in the folder that it was saved in",
+                )
 
     def _grid(self) -> tuple[int, list[_GridPoint]]:
         """The ways that each expert is cut, and the folder of each rank of the preset."""
@@ -86,12 +127,15 @@ class MpRank(Checkpoint):
             f"tp={self._tp}, pp={self._pp} and ep={self._ep}"
         )
 
-    def _options(self) -> str:
-        names = [name for buffers in self._held.values() for name in buffers]
+    def _embedding(self) -> Stored:
         embedding = next((stored for name, stored in self._held[0, 0, 0].items() if name.endswith(EMBEDDING)), None)
         if embedding is None:
             raise ValueError(f"its first rank has no `{EMBEDDING}`")
-        options = {"tp": self._tp, "pp": self._pp, "ep": self._ep, "etp": self._etp, "vocab": embedding.shape[0]}
+        return embedding
+
+    def _options(self) -> str:
+        names = [name for buffers in self._held.values() for name in buffers]
+        options = {"tp": self._tp, "pp": self._pp, "ep": self._ep, "etp": self._etp}
         options["vpp"] = len({match[0] for name in names if (match := re.match(r"model\d+\.", name))}) or 1
         options["te"] = int(any(".layer_norm_weight" in name for name in names))
         options["grouped"] = int(not any(".local_experts." in name for name in names))

@@ -1,4 +1,4 @@
-"""Megatron's distributed checkpoints: DCP, with `metadata.json` and `common.pt`.
+"""Megatron's distributed checkpoints: DCP, with a `metadata.json`.
 
 Each tensor is as one rank with no parallelism would hold it, so the `megatron` preset describes it. But a layer's
 experts are stacked on a first axis, and where all layers are alike, so are the layers, with no number in the name:
@@ -23,23 +23,19 @@ from affinec.formats.archives import Archive, value_archive
 from affinec.formats.dcp import DistributedCheckpoint
 from affinec.formats.dcp_output import DcpEntry, DcpOutput
 from affinec.formats.inputs import Stored
-from affinec.formats.megatron_names import (
-    EMBEDDING,
-    EXTRA_STATE,
-    LAYER,
-    by_layer,
-    engine_names,
-    head_option,
-    norm_names,
-    training_arguments,
-)
+from affinec.formats.megatron_names import EMBEDDING, EXTRA_STATE, LAYER, by_layer, engine_names, norm_names
+from affinec.formats.megatron_records import OWN_ARGUMENTS, run_settings, training_arguments
 from affinec.formats.pickles import reading
 from affinec.formats.torch_save import MAX_ENTRIES
 from affinec.formats.trainer_state import NOT_THE_MODEL, KeyPath
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Shape
+from affinec.layouts.presets.megatron_settings import EMBEDDING_ROWS, RunSettings
+from affinec.layouts.presets.preset import Preset
 
 BACKENDS, COMMON = "metadata.json", "common.pt"
+COMMON_STATE = "common_state/shard_0_1"
+"""The entry that has taken the place of `common.pt` since Megatron-Core 0.19."""
 
 _LAYERS, _EXPERTS = "decoder.layers.", "mlp.experts.experts."
 _EXPERT_BUFFER = re.compile(r"mlp\.experts\.(linear_fc\d\.[a-z]+)(\d+)")
@@ -83,7 +79,11 @@ class TorchDistOutput(DcpOutput):
     def index_files(self, left_out: list[str]) -> Mapping[str, bytes]:
         backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
         backends |= {"common_backend": "torch", "common_backend_version": 1}
-        return {COMMON: value_archive({}), **super().index_files(left_out), BACKENDS: json.dumps(backends).encode()}
+        # Megatron-LM takes no version for 0, whose rows are in another order.
+        common: dict[str, object] = {"checkpoint_version": 3.0}
+        if self.options.preset and Preset.parse(self.options.preset).options.get("interleaved"):
+            common[OWN_ARGUMENTS] = {"rotary_interleaved": True}
+        return {COMMON: value_archive(common), **super().index_files(left_out), BACKENDS: json.dumps(backends).encode()}
 
 
 class TorchDistByLayerOutput(TorchDistOutput):
@@ -130,11 +130,22 @@ class TorchDist(DistributedCheckpoint):
             self._slices |= self._unstacked(entry.removeprefix(start), entry)
         names = engine_names(self._slices)
         self._slices = {names[name]: place for name, place in self._slices.items()}
-        with reading(self.folder / COMMON, "Megatron"):
-            common = Archive(self.files.add(self.folder / COMMON)).value if (self.folder / COMMON).exists() else {}
-            head = head_option(training_arguments(common), self.path)
-        self.preset = f"megatron:vocab={math.prod(self.form(start + EMBEDDING)[1][:1])}{head}"
+        self.preset, self.settings = "megatron", self._settings(start + EMBEDDING)
         return {}
+
+    def _settings(self, embedding: str) -> RunSettings:
+        rows = math.prod(self.form(embedding)[1][:1])
+        seen = {EMBEDDING_ROWS: rows, "tensor_model_parallel_size": len(self.boxes(embedding))}
+        if self.is_from_affinec:  # which pads as `vocab` says, and records no settings
+            seen["make_vocab_size_divisible_by"] = rows
+        common = None
+        if (self.folder / COMMON).exists():
+            with reading(self.folder / COMMON, "Megatron"):
+                common = training_arguments(Archive(self.files.add(self.folder / COMMON)).value)
+        elif self.has_object(COMMON_STATE):
+            with reading(f"`{COMMON_STATE}` in {self.folder}", "Megatron"):
+                common = training_arguments(self.value(COMMON_STATE)[0])
+        return run_settings(self.folder, common or {}, seen)
 
     def _unstacked(self, name: str, entry: str) -> dict[str, tuple[str, Shape]]:
         """The buffers that one entry holds."""

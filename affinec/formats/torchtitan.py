@@ -5,34 +5,48 @@ from pathlib import Path
 from typing import ClassVar
 
 from affinec.errors import FormatError, option, some
+from affinec.formats.base import SmallTensor
 from affinec.formats.dcp import DistributedCheckpoint
 from affinec.formats.dcp_output import METADATA, DcpEntry, DcpOutput
 from affinec.formats.inputs import InputFiles
 from affinec.formats.trainer_state import NOT_THE_MODEL, KeyPath
 from affinec.ir.dtypes import DType
-from affinec.ir.layout import Shape
 
 _EMBEDDING = "tok_embeddings.weight"
 _SEARCHED_BYTES = 64 << 20
 
+_MODULES = r"attention\.(wo|[qk]_norm|(qkv_linear\.)?w(q|k|v|qkv))|feed_forward\.w(1|2|3|13)|attention_norm|ffn_norm"
+_EXPERTS = r"experts\.w[123]|routed_experts\.(inner_experts\.w[123]_E..|w(2|13)\.weight)|router\.gate\.weight"
 _KNOWN = re.compile(
-    r"(tok_embeddings|norm|output)\.weight|layers\.\d+\.(moe\.experts\.w[123]|"
-    r"(attention\.(w[qkvo]|[qk]_norm)|feed_forward\.w[123]|attention_norm|ffn_norm|moe\.router\.gate)\.weight)"
+    rf"(tok_embeddings|norm|output|lm_head|layers\.\d+\.({_MODULES}))\.weight|"
+    rf"layers\.\d+\.(moe|feed_forward)\.({_EXPERTS})"
 )
-_TRAINING = re.compile(r"(optimizer|lr_scheduler|dataloader|train_state)\b|.*(freqs_cis|tokens_per_expert)$")
+_TRAINING = re.compile(r"(optimizer|lr_scheduler|dataloader|train_state|ema)\b|.*(freqs_cis|tokens_per_expert)$")
 
-_ROUTER, _BIAS = "moe.router.gate.weight", "moe.expert_bias"
-"""torchtitan balances the experts' loads with a bias that starts at zero. Its own export drops it too."""
+_RELEASES = {"layers.0.attention.qkv_linear.wqkv.weight": 4, "layers.0.attention.qkv_linear.wq.weight": 3}
+"""A name that shows the preset's option `release`. With neither, it is 2."""
+
+_ROUTER = re.compile(r"(layers\.\d+)\.(moe|feed_forward)\.router\.gate\.weight")
+_BIAS = re.compile(r"(layers\.\d+)\.(moe|feed_forward)\.expert_bias(_E)?")
+"""torchtitan balances the experts' loads with a bias that starts at zero. It changes which experts a token gets."""
 
 
 class TorchtitanOutput(DcpOutput):
+    keeps_unpublished = True
+
     def arrange(self) -> dict[str, DcpEntry]:
         """The preset has a buffer for the head, tied or not."""
         return {name: DcpEntry((name,)) for name in self.forms}
 
-    def zero_tensors(self) -> dict[str, tuple[DType, Shape]]:
-        routers = {name: shape for name, (_, shape) in self.forms.items() if name.endswith(_ROUTER)}
-        return {name.removesuffix(_ROUTER) + _BIAS: (DType.f32, shape[:1]) for name, shape in routers.items()}
+    def small_tensors(self) -> dict[str, SmallTensor]:
+        """Each router's bias: that of the input, or else zeros."""
+        learnt = {match[1]: bias for name, bias in self.options.unpublished.items() if (match := _BIAS.fullmatch(name))}
+        suffix, biases = "" if _RELEASES.keys().isdisjoint(self.forms) else "_E", {}
+        for router in filter(None, map(_ROUTER.fullmatch, self.forms)):
+            experts = self.forms[router[0]][1][0]
+            zeros = SmallTensor(DType.f32, (experts,), bytes(experts * DType.f32.size))
+            biases[f"{router[1]}.{router[2]}.expert_bias{suffix}"] = learnt.get(router[1], zeros)
+        return biases
 
 
 class Torchtitan(DistributedCheckpoint):
@@ -53,14 +67,13 @@ class Torchtitan(DistributedCheckpoint):
         names = super().choose({name: path for name, path in paths.items() if not _TRAINING.match(name)})
         if _EMBEDDING not in names or not any(name.startswith("layers.0.attention.") for name in names):
             return names
-        biases = [name for name in names if name.endswith(_BIAS)]
-        self.leave_out("steer the routing in torchtitan, but have no place in the published model", biases)
-        names = {name: entry for name, entry in names.items() if name not in biases}
+        biases = {name: self.read_small(self.stored(names.pop(name))) for name in list(filter(_BIAS.fullmatch, names))}
+        self.unpublished = {name: bias for name, bias in biases.items() if any(bias.data)}
+        self.leave_out("are zero, and so steer no routing", (name for name in biases if name not in self.unpublished))
         if unknown := [name for name in names if not _KNOWN.fullmatch(name)]:
             raise FormatError(
                 f"{self.path} is a checkpoint of torchtitan with tensors that affinec does not read: {some(unknown)}",
-                help=f"it reads Llama and Qwen3 as torchtitan 0.2 names them; "
-                f"{option('prefix', '')} gives the entries as they are",
+                help=f"it reads Llama and Qwen3 of torchtitan 0.2 to 0.4; {option('prefix', '')} gives its entries",
             )
-        self.preset = "torchtitan"
+        self.preset = next((f"torchtitan:release={n}" for name, n in _RELEASES.items() if name in names), "torchtitan")
         return names

@@ -64,6 +64,7 @@ class VerlFsdp(Checkpoint):
     def _read(self, path: Path) -> Iterator[tuple[str, Stored, _SavedPlacement]]:
         with reading(path, "verl"):
             archive = Archive(self.files.add(path))
+            archive.check_rank()
             state = {text_of(name): value for name, value in archive.value.items()}
         self.leave_out(NOT_TENSORS, (name for name, value in state.items() if not is_tensor(value)))
         for short, name in self.select([name for name, value in state.items() if is_tensor(value)]).items():

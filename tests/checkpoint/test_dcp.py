@@ -158,8 +158,6 @@ def test_verl_s_dtensors_read_as_the_tensors_that_were_sharded(saved, tmp_path, 
     assert (found["buffer"].tolist(), found["turned"].shape) == ([0, 1, 2, 3, 4], (4, 3))
 
     actor = shutil.copytree(saved / "verl" / "global_step_7" / "actor", tmp_path / "actor")
-    shutil.copy(actor / "model_world_size_4_rank_0.pt", actor / "model_world_size_4_rank_1.pt")
-    assert "fsdp.0.weight" in run("convert", actor, tmp_path / "no", "--to", "hf")
     (actor / "model_world_size_4_rank_3.pt").unlink()
     assert "model_world_size_4_rank_3.pt is missing" in run("convert", actor, tmp_path / "no", "--to", "hf")
 

@@ -195,8 +195,6 @@ def test_weights_that_were_written_over_a_trainer_s_files_are_the_ones_read(tmp_
 
 def test_mp_rank_folders_that_would_convert_wrongly_are_refused(tmp_path, converted):
     model = {"embedding.word_embeddings.weight": GRID, "decoder.final_layernorm.weight": GRID[0]}
-    save_mp_rank(tmp_path / "in" / "mp_rank_00", [model], apply_layernorm_1p=True)
-    assert "their weight minus one" in converted(tmp_path / "in")
     save_mp_rank(tmp_path / "in" / "mp_rank_00", [{"language_model": {}}])
     assert "a legacy Megatron-LM model" in converted(tmp_path / "in")
     save_mp_rank(tmp_path / "in" / "mp_rank_00", [model])
@@ -227,7 +225,7 @@ def test_a_hub_name_downloads_one_form_of_the_weights(tmp_path, converted, monke
     (snapshot := tmp_path / "snapshot").mkdir()
     files, asked = ["model.safetensors", "pytorch_model.bin", "model.gguf", "onnx/model.onnx", "vocab.txt"], []
 
-    def model_info(model, revision):
+    def model_info(model, revision, timeout):
         if (model, revision) != ("owner/name", "refs/pr/1"):
             raise OSError("Repository Not Found")
         return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in files])

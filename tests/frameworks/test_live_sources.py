@@ -107,6 +107,7 @@ def megatron_config(**options):
 
     sizes = {"hidden_size": 16, "ffn_hidden_size": 24, "num_attention_heads": 4, "num_query_groups": 2}
     kinds = {"normalization": "RMSNorm", "gated_linear_unit": True, "add_bias_linear": False}
+    kinds |= {"activation_func": torch.nn.functional.silu, "layernorm_epsilon": 1e-6}
     return TransformerConfig(**sizes, **kinds, use_cpu_initialization=True, **options)
 
 

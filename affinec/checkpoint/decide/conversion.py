@@ -27,6 +27,7 @@ from affinec.errors import FormatError, option, some
 from affinec.formats.safetensors import Safetensors
 from affinec.ir.dtypes import FLOAT_BITS, DType, holds
 from affinec.ir.layout import LayoutIR
+from affinec.layouts.presets.megatron_settings import check_target_of_run
 from affinec.layouts.presets.specs import Preset
 from affinec.model.by_names import adding_base_model
 from affinec.model.config import in_prediction_layers, language_config
@@ -60,6 +61,8 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
     if weights.is_adapter and to.cuts_by_role:
         raise adapter_refusal(weights, f"`{to}`")
     require_config(weights.checkpoint, weights.config, to)
+    if opened.checkpoint.settings:
+        check_target_of_run(to, opened.checkpoint.settings, weights.config)
     weights, to = choose_fp8(weights, to, choices.dtype)
     weights = check_against_config(identified(weights, choices.dtype), to, choices)
     weights = check_integers(weights, choices)

@@ -31,7 +31,7 @@ from affinec.layouts.presets.specs import Config, Preset, tensors_of
 def leaving_ignored(weights: Weights, patterns: Sequence[str]) -> Weights:
     """Patterns match the names that files have. Scales are left behind with their values, and never without."""
     stored = tensors_of(under_file_names(weights.layout)) if patterns else {}
-    ignored = matching(patterns, stored, option("ignore"))
+    ignored = matching(patterns, [*stored, *weights.checkpoint.unpublished], option("ignore"))
     refuse_ignored_scales(ignored, stored, option("ignore"))
     ignored |= {name + SCALES for name in ignored if name + SCALES in stored}
     return weights.leaving(sorted(ignored), f"match {option('ignore')}")

@@ -23,6 +23,7 @@ from affinec.ir.layout import LayoutIR, Shape, Tensor
 from affinec.layouts.builder import LayoutBuilder, Shard, Sharding
 from affinec.layouts.dsl.load import load_spec_of_files
 from affinec.layouts.presets.family import ConfigError
+from affinec.layouts.presets.megatron_settings import check_run, fit_to_run
 from affinec.layouts.presets.specs import Config, Preset, as_config, fitted_config, preset_layout, tensor_dtypes
 
 PathText = str | os.PathLike[str]
@@ -84,6 +85,8 @@ class Input(NamedTuple):
                 source = source_layout(checkpoint, self.preset, config)
             locate(checkpoint, source)
             return Opened(checkpoint, source, config, None)
+        if checkpoint.settings:
+            check_run(checkpoint.settings, config)
         text, asked_for = read_text(self.spec, SpecError), self.config is not None or self.config_path is not None
         spec = load_spec_of_files(text, self.params, str(self.spec), config, asked_for, partial(locate, checkpoint))
         return Opened(checkpoint, spec.source, config, spec.target)
@@ -173,6 +176,8 @@ def source_layout(checkpoint: Checkpoint, preset: Preset | None, config: Config)
     if preset is None or (is_whole and not manifest):
         return whole_layout(Tensor(name, *form) for name, form in tensors_in(checkpoint).items())
     require_config(checkpoint, config, preset)
+    if checkpoint.settings:
+        preset = fit_to_run(preset, checkpoint.settings, config)
     config = fitted_config(config, preset, {name for rank in checkpoint.ranks for name in checkpoint.forms(rank)})
     if manifest and manifest.preset:
         tensors = tensors_in(checkpoint)

@@ -13,6 +13,7 @@ from affinec.ir.layout import LayoutIR
 from affinec.layouts.dtensor.describe import describe
 from affinec.layouts.dtensor.group_state import Description, GroupState, MeshPosition, pack_entries, unpack_entries
 from affinec.layouts.dtensor.live_state import LiveState, Weights
+from affinec.layouts.dtensor.megatron_run import fitted_to_runs, live_settings
 from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.presets.specs import Config, Preset, as_config
 
@@ -22,6 +23,7 @@ class _Note(NamedTuple):
 
     sides: dict[str, tuple[list[Any], str | None, bool]]  # the packed entries, the preset and `is_plain`
     config: Config
+    runs: dict[str, dict[str, Any]]  # the settings of each side that is a model of Megatron
     positions: dict[int, dict[str, Any]]
 
 
@@ -36,12 +38,13 @@ def gather_sides(
             entries, positions[side] = describe(live, live.tensors(), with_placements=preset is None)
             sides[side] = pack_entries(entries), None if preset is None else str(Preset.parse(preset)), live.is_plain
         own = next(filter(None, (live.config for live, _ in given.values())), {})
-        text = json.dumps([sides, _completed(as_config(config), own)], default=str, skipkeys=True)
+        runs = {side: live_settings(live.modules) for side, (live, preset) in given.items() if preset}
+        text = json.dumps([sides, _completed(as_config(config), own), runs], default=str, skipkeys=True)
 
     merged = share_texts(control, text, positions)
     with all_or_none(control):
         notes = [_Note._make([*json.loads(shared), positions]) for shared, positions in merged]
-        return {name: _side(name, notes) for name in given}
+        return fitted_to_runs({name: _side(name, notes) for name in given}, [note.runs for note in notes])
 
 
 def _completed(config: Config, own: Config) -> Config:

@@ -54,6 +54,11 @@ class LiveState(LiveBuffers):
         """That of the model of transformers that was given, or else an empty one."""
         return self._readers[0].config if self._readers else {}
 
+    @property
+    def modules(self) -> list[torch.nn.Module]:
+        """Those that were given or returned, as of the last `read`."""
+        return [reader.module for reader in self._readers]
+
     def tensors(self) -> dict[str, torch.Tensor]:
         """What this process holds of each tensor that is not ignored."""
         if self._tensors is None:
