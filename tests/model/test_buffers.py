@@ -50,6 +50,15 @@ def test_a_rotary_module_with_settings_of_its_own_keeps_them(tmp_path):
     assert torch.equal(model(TOKENS).logits, logits)
 
 
+def test_frequencies_that_grew_with_a_long_input_grow_again(tmp_path):
+    dynamic = {"rope_type": "dynamic", "rope_theta": 10.0, "factor": 4.0}
+    model = tiny("llama", rope_parameters=dynamic, max_position_embeddings=4).eval()
+    model.save_pretrained(tmp_path)
+    logits = model(TOKENS).logits
+    affinec.load_into(tmp_path, model)
+    assert torch.equal(model(TOKENS).logits, logits)
+
+
 def test_one_that_cannot_be_computed_is_refused_until_the_user_vouches_for_it(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False))
     model[0].register_buffer("phases", torch.arange(3.0), persistent=False)

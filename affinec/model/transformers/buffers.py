@@ -39,8 +39,9 @@ def set_buffers(module: torch.nn.Module, values: dict[str, torch.Tensor]) -> Non
             setattr(owner, name, value.to(next((each.device for each in module.parameters()), "cpu")))
         elif not torch.equal(held, value.to(held.device)):
             held.detach().copy_(value)
-            if name == "inv_freq" and hasattr(owner, "original_max_seq_len"):  # dynamic scaling starts anew
-                owner.max_seq_len_cached = owner.original_max_seq_len
+            longest = name.removesuffix("inv_freq") + "max_seq_len_cached"
+            if hasattr(owner, longest) and hasattr(owner, "original_max_seq_len"):  # dynamic scaling starts anew
+                setattr(owner, longest, owner.original_max_seq_len)
 
 
 @torch.no_grad()
