@@ -160,6 +160,7 @@ def test_a_model_with_no_family_is_refused_and_the_advice_works(saved):
         ("qwen3_moe", {}, "vllm:family=llama", "affinec:llama lacks .* of this `qwen3_moe` model"),
         ("mistral", {}, "vllm:family=qwen2", "declares tensors that this `mistral` model lacks: .*q_proj.bias"),
         ("llama", {"model_type": "gpt2"}, "vllm", "`vllm` has no family for the model_type `gpt2`"),
+        ("deepseek_v3", {}, "torchtitan", "no layout for DeepSeek-V3"),
         ("gemma4", {}, "megatron", "`megatron` has no layout for Gemma 4"),
         ("gemma4", {}, "vllm:tp=3", "tp may be 1, 2, 4"),
         ("glm_moe_dsa", {}, "megatron", "`megatron` has no layout for GLM-5"),
