@@ -1,5 +1,6 @@
 """Finds the settings of a Megatron run, in each place where a trainer records them."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -54,9 +55,14 @@ def _read_run_config(path: Path) -> dict[str, Any]:
     model = sections["model"] or {}
     if isinstance(model.get("transformer"), dict):
         model = model["transformer"] | model
-    return {name: _function_name(value) for name, value in model.items()}
+    return {name: _plain(value) for name, value in model.items()}
 
 
-def _function_name(value: Any) -> Any:
-    """A function is written as `{_target_: torch.nn.functional.silu}`."""
-    return str(value["_target_"]).rpartition(".")[2] if isinstance(value, dict) and "_target_" in value else value
+def _plain(value: Any) -> Any:
+    """A function is written as `{_target_: torch.nn.functional.silu}`. And YAML takes `1e-6` for text."""
+    if isinstance(value, dict) and "_target_" in value:
+        return str(value["_target_"]).rpartition(".")[2]
+    try:
+        return json.loads(value) if isinstance(value, str) and value[:1].isdigit() else value
+    except ValueError:
+        return value

@@ -56,7 +56,7 @@ _WEIGHTS = (
     *("*.msgpack", "*.onnx", "*.onnx[_.]data", "*.gguf", "*.tflite", "*.nemo", "*.tar", "*.gz", "*.zip", MANIFEST),
 )
 _TRAINER_FILES = (
-    *("trainer_state.json", "latest", "latest_checkpointed_iteration.txt", "metadata.json"),
+    *("trainer_state.json", "latest", "latest_checkpointed_iteration.txt", "metadata.json", "run_config.yaml"),
     *("random_states_*", "events.out.*", "*.log", "*.out", "*.jsonl", "*.shard", "*.old"),
 )
 """In a model's folder every file travels, but for these, weights, and code that the model does not use."""

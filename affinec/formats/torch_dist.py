@@ -24,7 +24,7 @@ from affinec.formats.dcp import DistributedCheckpoint
 from affinec.formats.dcp_output import DcpEntry, DcpOutput
 from affinec.formats.inputs import Stored
 from affinec.formats.megatron_names import EMBEDDING, EXTRA_STATE, LAYER, by_layer, engine_names, norm_names
-from affinec.formats.megatron_records import OWN_ARGUMENTS, run_settings, training_arguments
+from affinec.formats.megatron_records import OWN_ARGUMENTS, RUN_CONFIG, run_settings, training_arguments
 from affinec.formats.pickles import reading
 from affinec.formats.torch_save import MAX_ENTRIES
 from affinec.formats.trainer_state import NOT_THE_MODEL, KeyPath
@@ -118,7 +118,8 @@ class TorchDist(DistributedCheckpoint):
 
     @staticmethod
     def own_files(names: Sequence[str]) -> list[str]:
-        return [BACKENDS, COMMON] if DistributedCheckpoint.own_files(names) and {BACKENDS, COMMON} <= {*names} else []
+        records = [name for name in (COMMON, RUN_CONFIG) if name in names]
+        return [BACKENDS, *records] if DistributedCheckpoint.own_files(names) and BACKENDS in names and records else []
 
     def choose(self, paths: dict[str, KeyPath]) -> dict[str, str]:
         self._slices: dict[str, tuple[str, Shape]] = {}  # by buffer: an entry, and an index along its first axes

@@ -1,5 +1,6 @@
 """The runs that today's trainers wrote, in tests/fixtures/trainers/, against the logits of their own models."""
 
+import json
 import shutil
 
 import numpy as np
@@ -71,6 +72,14 @@ def test_a_megatron_target_must_say_whether_it_interleaves_as_the_run_did(tmp_pa
     assert_converts(tmp_path / "out", tmp_path / "back", TORCH_DIST)
 
 
+def test_a_run_s_settings_do_not_stay_with_weights_that_they_no_longer_describe(tmp_path):
+    step = shutil.copytree(FIXTURES / TORCH_DIST / "iter_0000005", tmp_path / "step")
+    (step / "config.json").write_text(json.dumps(CONFIGS[TORCH_DIST]))
+    for out in (tmp_path / "new", shutil.copytree(step, tmp_path / "replaced")):
+        affinec.convert(step, out, to="torch_dist:interleaved=0", force=True)
+        assert_converts(out, tmp_path / f"{out.name}_again", TORCH_DIST)
+
+
 def entries(folder):
     described = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     state = {name: torch.empty(each.size) for name, each in described.items() if hasattr(each, "size")}
@@ -103,6 +112,12 @@ def test_a_learnt_bias_is_left_behind_only_on_request(tmp_path):
     assert_converts(tmp_path / "run", tmp_path / "out", TITAN, ignore="*.expert_bias_E")
     affinec.load_into(tmp_path / "run", model, ignore="*.expert_bias_E")
     assert_computes_as(model, TITAN)
+
+
+def test_verl_s_record_of_its_megatron_config_is_held_against_the_config(tmp_path):
+    config = CONFIGS["verl-0.9-megatron"] | {"rms_norm_eps": 1e-6}
+    with pytest.raises(FormatError, match=r"transformer_config\.json are not .*\n.*`rms_norm_eps` is 0\.001"):
+        affinec.convert(FIXTURES / "verl-0.9-megatron", tmp_path / "out", to="hf", config=config)
 
 
 def test_verl_s_files_must_have_the_names_of_their_ranks(tmp_path):

@@ -129,6 +129,7 @@ def megatron_trainer(url, config, shards):
         "num_query_groups": 2,
     }
     kinds = {"normalization": "RMSNorm", "gated_linear_unit": True, "use_cpu_initialization": True}
+    kinds |= {"activation_func": torch.nn.functional.silu, "layernorm_epsilon": config["rms_norm_eps"]}
     model = GPTModel(
         TransformerConfig(**sizes, **kinds, tensor_model_parallel_size=2),
         get_gpt_layer_local_spec(normalization="RMSNorm"),

@@ -30,6 +30,7 @@ CONFIGS = {
     "torchtitan-0.4-llama": {"model_type": "llama", **SIZES, "rms_norm_eps": 1e-5},
     "torchtitan-0.3-qwen3_moe": {"model_type": "qwen3_moe", **SIZES, **EXPERTS},
     "torchtitan-0.4-qwen3_moe": {"model_type": "qwen3_moe", **SIZES, **EXPERTS},
+    "verl-0.9-megatron": {"model_type": "qwen3", **SIZES, "rms_norm_eps": 1e-3},
     "verl-0.9": None,  # it saves its own
 }
 

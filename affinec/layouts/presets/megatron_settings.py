@@ -245,8 +245,8 @@ def _kinds(model: Values) -> set[str]:
 
 
 def _same(ours: Any, theirs: Any) -> bool:
-    if type(theirs) in (int, float) and isinstance(ours, int | float | str):
-        return math.isclose(float(ours), theirs, rel_tol=1e-5)  # YAML takes `1e-6` for text
+    if type(theirs) in (int, float) and isinstance(ours, int | float):
+        return math.isclose(ours, theirs, rel_tol=1e-5)
     return bool(ours == theirs)
 
 
