@@ -11,6 +11,7 @@ import multiprocessing
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from megatron.core import dist_checkpointing, parallel_state
@@ -81,6 +82,24 @@ def verdicts(folder, kind, changes, config_changes):
                 yield str(error)
 
 
+def check_megatron_as_the_target(folder):
+    """Its settings count too. A source with the same settings needs no config that can describe them."""
+    source = zoo.random_model("qwen2")
+    source.save_pretrained(folder)
+    target, _ = build(source.config.to_dict(), {"rotary_interleaved": True})
+    affinec.load_into(folder, target, preset="megatron:te=0")
+    torch.testing.assert_close(logits_of(target), logits_of(source), rtol=0, atol=2e-4)
+    twin, _ = build(source.config.to_dict(), {"rotary_interleaved": True, "rotary_base": 50})
+    other, _ = build(source.config.to_dict(), {"rotary_interleaved": True, "rotary_base": 50})
+    other.decoder.final_layernorm.weight.zero_()
+    options = {"source_preset": "megatron:te=0", "target_preset": "megatron:te=0", "config": source.config}
+    with affinec.prepare_state_dicts(twin, other, **options) as transfer:
+        transfer.run()
+    assert torch.equal(logits_of(other), logits_of(twin))
+    with pytest.raises(affinec.AffinecError, match="`rope_theta` is 50"):
+        affinec.prepare_state_dicts(target, other, **options)
+
+
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     transformers.logging.set_verbosity_error()
@@ -93,4 +112,5 @@ if __name__ == "__main__":
     parallel_state.initialize_model_parallel()
     with torch.no_grad():
         found = {name: list(verdicts(root / str(n), *case)) for n, (name, case) in enumerate(CASES.items())}
+        check_megatron_as_the_target(root / "hf")
     (root / "verdicts.json").write_text(json.dumps(found))
