@@ -6,7 +6,6 @@ Each process describes what it holds, all exchange the descriptions, and each co
 import contextlib
 import gc
 import re
-import warnings
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,10 +15,10 @@ import torch.distributed as dist
 
 from affinec.api.live_fp8 import preset_target, refuse_other_quantization, state_target
 from affinec.api.program import compile
-from affinec.checkpoint.unscaled import check_unscaled_casts, refuse_ignored_scales
+from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_ignored_scales
 from affinec.cluster.agreement import all_or_none, connected
 from affinec.cluster.control import Control
-from affinec.errors import AffinecError, InvalidMapError, ModelWarning
+from affinec.errors import AffinecError, InvalidMapError
 from affinec.ir.budget import StagingBudget
 from affinec.ir.dtypes import FLOAT_BITS
 from affinec.ir.layout import LayoutIR, Spec
@@ -27,10 +26,12 @@ from affinec.ir.topology import Topology
 from affinec.layouts.dtensor.exchange import gather_sides
 from affinec.layouts.dtensor.group_state import GroupState
 from affinec.layouts.dtensor.live_state import LiveState, Weights
-from affinec.layouts.dtensor.names import published_map, saved_names
 from affinec.layouts.dtensor.state_layout import state_layout
-from affinec.layouts.dtensor.wrappers import adapter_error, may_be_wrapped
 from affinec.layouts.presets.specs import Preset, config_tensors, fitted_config, preset_layout, tensor_dtypes
+from affinec.model.identify import Origin, identify
+from affinec.model.pairing import identify_like
+from affinec.model.tensor_map import Shapes
+from affinec.model.wrappers import adapter_error, may_be_wrapped
 from affinec.runtime.transfer import Transfer
 
 _OF_QUANTIZED = re.compile(r"(scale|zero|g_idx|absmax|quant)[^.]*$")
@@ -57,6 +58,7 @@ def prepare_state_dicts(
     target_preset: str | None = None,
     config: object = None,
     ignore: Sequence[str] = (),
+    allow_unscaled: bool = False,
     budget: StagingBudget | None = None,
     topology: Topology | None = None,
     group: dist.ProcessGroup | None = None,
@@ -83,8 +85,7 @@ def prepare_state_dicts(
                 refuse_ignored_scales(live.ignored, live, "`ignore`")
             with _blaming_adapters(sides["source"], sides["target"]):
                 spec = _spec(sides["source"], sides["target"])
-            for text in check_unscaled_casts(spec.source, spec.target, sides["source"].config):
-                warnings.warn(text, ModelWarning, stacklevel=2)
+            check_unscaled_casts(spec.source, spec.target, sides["source"].config, allow_unscaled)
             program = compile(spec, budget=budget, topology=topology)
             _ = program.digest  # `prepare` needs it before it can send heartbeats, and a large one takes seconds
             if sides["target"].preset and not live_target and control.process in spec.target.processes:
@@ -105,13 +106,18 @@ def _needs_unwrapping(control: Control, source: GroupState, target: GroupState) 
     return not control.reduce(fits, all)
 
 
-def published_layout(source: GroupState) -> LayoutIR:
-    """A source's layout over the tensors of the model's published files."""
+def published_layout(source: GroupState, files: Shapes | None = None) -> LayoutIR:
+    """A source's layout over the tensors of the model's published files, or of some `files` that have other names."""
     if error := adapter_error(source.entries):
         raise error
     if source.preset:
         return _preset_source(source)
-    return state_layout(source, wanted=saved_names(source), tensor_map=published_map(source))
+    if not files:
+        model = identify(source.config, source.shapes, Origin.LIVE)
+        return state_layout(source, wanted=model.shapes.keys() - model.tied.keys(), tensor_map=model.to_published)
+    stored, model = identify_like(identify(source.config, files, Origin.LIVE), source.shapes)
+    to_files = stored.to_published.inverse().only(model.found)
+    return state_layout(source, wanted=files, tensor_map=model.to_published.then(to_files))
 
 
 def _allocate(layout: LayoutIR, process: int, target: Weights, source: LiveState) -> None:

@@ -32,12 +32,10 @@ MemoryBound = Annotated[
 
 @contextmanager
 def wrong_options_as_usage() -> Iterator[None]:
-    from affinec.checkpoint.keywords import on_command_line
-    from affinec.checkpoint.layouts import OptionError
+    from affinec.checkpoint.decide.layouts import OptionError
 
     try:
-        with on_command_line():
-            yield
+        yield
     except OptionError as error:
         raise typer.BadParameter("; ".join(filter(None, [error.message, error.help]))) from None
 
@@ -81,6 +79,12 @@ def command(
     allow_mismatch: Annotated[
         bool, typer.Option("--allow-mismatch", help="Only warn if weights differ from their config or their replicas.")
     ] = False,
+    base_only: Annotated[
+        bool, typer.Option("--base-only", help="Leave behind the adapters that lie beside the model.")
+    ] = False,
+    allow_unscaled: Annotated[
+        bool, typer.Option("--allow-unscaled", help="Cast to or from 8-bit floats that have no scales.")
+    ] = False,
     config: Config = None,
     prefix: Prefix = None,
     file_names: Annotated[
@@ -97,7 +101,7 @@ def command(
 ) -> None:
     """Rewrite a checkpoint in another layout, in bounded memory."""
     from affinec.api.checkpoints import convert
-    from affinec.checkpoint.workers import DEFAULT_MEMORY
+    from affinec.checkpoint.execute.workers import DEFAULT_MEMORY
 
     with wrong_options_as_usage(), _unwinding_on_signals():
         written = convert(
@@ -112,6 +116,8 @@ def command(
             keep_dtype=keep_dtype or (),
             ignore=ignore or (),
             allow_mismatch=allow_mismatch,
+            allow_unscaled=allow_unscaled,
+            base_only=base_only,
             config=config,
             prefix=prefix,
             file_names=file_names,

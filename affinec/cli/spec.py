@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Print the spec that takes a model from one preset to another."""
     from affinec.api.layout import parse
-    from affinec.checkpoint.layouts import tensors_in
+    from affinec.checkpoint.decide.layouts import tensors_in
     from affinec.files.model_config import CONFIG, read_config
     from affinec.formats.registry import format_of, open_checkpoint
     from affinec.layouts.presets.specs import Preset, hiding_preset_lines, spec_text
@@ -35,7 +35,7 @@ def command(
         # The buffers of a format with a preset are not the tensors, so the config has to tell those.
         if checkpoint.layout or (checkpoint.ranks == [0] and not checkpoint.preset):
             tensors = tensors_in(checkpoint)
-            if all(preset.name != "zero" for preset in presets):  # flat partitions depend on the order
+            if not any(preset.depends_on_order for preset in presets):
                 tensors = {name: tensors[name] for name in sorted(tensors, key=_counting)}
     config = read_config(model) if tensors is None or (model / CONFIG).exists() else {}
     text = spec_text(config, *presets, tensors, dtype)

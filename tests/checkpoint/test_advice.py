@@ -9,7 +9,6 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 import affinec
-from affinec.checkpoint.keywords import for_caller
 from tests.checkpoint.models import (
     EMBEDDING,
     HEAD,
@@ -36,16 +35,6 @@ def with_adapter(folder):
     return folder
 
 
-def test_an_adapter_beside_the_weights_is_said_to_have_no_effect(tmp_path, capsys):
-    source = with_adapter(hf_folder(tmp_path / "in", LLAMA, weights_of(LLAMA)))
-    for to in ("hf", "dcp", "vllm"):
-        affinec.convert(source, tmp_path / to, to=to)
-        assert ("adapter_model.safetensors is not applied" in capsys.readouterr().err) == (to != "hf")
-    for keywords in {}, {"preset": "hf"}:
-        with pytest.warns(UserWarning, match="is not applied"):
-            affinec.load_into(source, weights_of(LLAMA), **keywords)
-
-
 def test_weights_beside_an_adapter_are_no_adapter_even_with_no_config(tmp_path):
     affinec.convert(with_adapter(hf_folder(tmp_path / "in", None, weights_of(LLAMA))), tmp_path / "out", to="hf")
     assert "model.safetensors" in os.listdir(tmp_path / "out")
@@ -63,8 +52,8 @@ def test_optimizer_state_is_not_taken_for_a_model(tmp_path, capsys):
     torch.save(state, tmp_path / "alone.pt")
     dcp.save({"optimizer": state}, checkpoint_id=tmp_path / "dcp", no_dist=True)
     for source in ("alone.pt", "dcp"):
-        affinec.convert(tmp_path / source, tmp_path / "out", to="hf", force=True)
-        assert re.search("warning: .* holds no model, only a trainer's state", capsys.readouterr().err)
+        with pytest.raises(affinec.FormatError, match="holds no model, only a trainer's state"):
+            affinec.convert(tmp_path / source, tmp_path / "out", to="hf", force=True)
         affinec.convert(tmp_path / source, tmp_path / "out", to="hf", force=True, prefix="")
         assert "warning" not in capsys.readouterr().err
     torch.save({"encoder": {"w": torch.ones(1)}, "adam": state}, tmp_path / "both.pt")
@@ -96,8 +85,8 @@ def test_a_tensor_that_underflows_as_a_whole_is_reported(tmp_path, capsys):
 def test_integers_with_no_scales_are_not_taken_for_weights(tmp_path, capsys):
     source = hf_folder(tmp_path / "in", LLAMA, weights_of(LLAMA) | {UP: torch.ones(12, 8, dtype=torch.int8)})
     words = f"integers with no scales where the model has floating weights: `{UP}`"
-    assert words in run("convert", source, tmp_path / "out", "--to", "hf", "--dtype", "bf16")
-    assert run("convert", source, tmp_path / "out", "--to", "hf") == 0
+    assert words in run("convert", source, tmp_path / "out", "--to", "hf")
+    assert run("convert", source, tmp_path / "out", "--to", "hf", "--allow-mismatch") == 0
     assert words in capsys.readouterr().err
 
 
@@ -166,9 +155,9 @@ def test_messages_name_what_the_user_typed(tmp_path):
     with pytest.raises(affinec.FormatError, match=r"`vllm:tp=2` has no place.* ignore='extra'"):
         affinec.convert(source, tmp_path / "out", to="vllm:tp=2")
     assert "`dcp` has no option `tp`" in run("convert", source, tmp_path / "out", "--to", "dcp:tp=2")
-    assert (
-        for_caller("models--to--x: pass --force, --to hf or -D")
-        == "models--to--x: pass force=True, to='hf' or `params`"
-    )
+    taken = hf_folder(tmp_path / "a --force b", None, {})  # a path is the user's text, and no option
+    with pytest.raises(affinec.TransferError, match="a --force b exists\nhelp: pass force=True"):
+        affinec.convert(source, taken, to="hf")
+    assert "pass --force to" in run("convert", source, taken, "--to", "hf")
     with pytest.raises(affinec.InvalidMapError, match="to_empty"):
         affinec.load_into(source, {"extra": torch.ones(1, device="meta")})

@@ -1,7 +1,9 @@
 """Spec text to layouts."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import takewhile
+from typing import Any
 
 from affinec.errors import AffinecError, InvalidMapError, ModelWarning, expect, labelled
 from affinec.files.text import normalize
@@ -34,9 +36,19 @@ def load_spec_of_files(
     """Reads a spec whose source is some stored files. `check` raises if a source does not fit them.
 
     The files first get to vouch for what the spec says. If it does not fit them, the config fills all that it can.
+    If both fit and they differ, the user must choose.
     """
+    vouched = ConfigUse(asked_for, files_vouch=True)
+
+    def fits_with_configured(keys: Iterable[str]) -> bool:
+        try:
+            check(_spec(text, params, file, config, vouched._replace(also_fills=frozenset(keys)))[0].source)
+        except AffinecError:
+            return False
+        return True
+
     try:
-        spec, evaluator = _spec(text, params, file, config, ConfigUse(asked_for, files_vouch=True))
+        spec, evaluator = _spec(text, params, file, config, vouched)
         check(spec.source)
     except AffinecError:
         if not config:
@@ -48,6 +60,9 @@ def load_spec_of_files(
             if evaluator.config_was_read and not error.help:
                 error.help = "the config has filled the params that are named as its keys"
             raise
+    for key, contradiction in evaluator.contradictions.items():
+        if fits_with_configured([key]) or fits_with_configured(evaluator.contradictions):
+            raise contradiction
     _warn(evaluator, file)
     return spec
 
@@ -85,6 +100,18 @@ def load_layout(
     """Reads text that has exactly one layout and no `reshard`. The layout carries the text's drops."""
     evaluator = _evaluate(Source(file, normalize(text)), Evaluator(params, config))
     return evaluator.finish(evaluator.only_layout(file), drops=True)
+
+
+def early_value(text: str, name: str, params: Mapping[str, object]) -> Any:
+    """What a `let` before a file's first import gives a name, else None. It takes the `params` that it declares."""
+    tree = parse_source(Source("<spec>", normalize(text)))
+    start = list(takewhile(lambda statement: statement.kind != "import", tree.children))
+    declared = {statement.children[0].value for statement in start if statement.kind == "param"}
+    evaluator = Evaluator({key: value for key, value in params.items() if key in declared})
+    for statement in start:
+        if statement.kind in ("param", "let"):
+            evaluator.evaluate(statement)
+    return plain(evaluator.scope.get(name))
 
 
 def declared_names(text: str, kind: str) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from affinec.cluster.torch_private import local_tensor, registered_tensors, write_count
 from affinec.layouts.dtensor.modules import merged_chunks
 from affinec.layouts.dtensor.values import storage_of, view_of
-from affinec.layouts.dtensor.wrappers import own_names
+from affinec.model.wrappers import own_names
 
 
 def copied_entries(

@@ -18,7 +18,7 @@ from affinec.layouts.dtensor.copied_entries import copied_entries
 from affinec.layouts.dtensor.modules import ModuleReader, merged_chunks, settle
 from affinec.layouts.dtensor.owners import Owners, storages_of
 from affinec.layouts.dtensor.values import Placed, View, local_tensors, placed_as, storage_of, view_of
-from affinec.layouts.dtensor.wrappers import may_be_wrapped, own_names
+from affinec.model.wrappers import may_be_wrapped, own_names
 
 Weights = Mapping[str, Any] | torch.nn.Module | Sequence[torch.nn.Module] | Callable[[], Any] | None
 

@@ -10,8 +10,8 @@ import torch
 
 from affinec.cluster.torch_private import all_modules, is_fsdp2
 from affinec.errors import InvalidMapError
-from affinec.layouts.dtensor import wrappers
-from affinec.layouts.transformers.installed import class_name, config_of
+from affinec.model import wrappers
+from affinec.model.transformers.installed import class_name, config_of
 
 
 def settle(model: torch.nn.Module) -> None:

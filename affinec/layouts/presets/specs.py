@@ -23,9 +23,9 @@ from affinec.layouts.presets.declarations import Tensors, literal
 from affinec.layouts.presets.family import Config, family_of, tensors_of
 from affinec.layouts.presets.fp8 import configured_options
 from affinec.layouts.presets.models import DeclaredModel, declared_model
-from affinec.layouts.presets.near_misses import check_family_is_the_models, check_weights, warn_of_no_family
+from affinec.layouts.presets.near_misses import check_family_is_the_models, check_quantization, check_weights
 from affinec.layouts.presets.preset import Preset, shipped
-from affinec.layouts.transformers.tensor_map import reexpress
+from affinec.model.tensor_map import reexpress
 
 __all__ = [
     "Config",
@@ -57,13 +57,10 @@ def spec_text(
 ) -> str:
     """A whole spec. `tensors` are the model's under their Hugging Face names, if known; `dtype` casts the target."""
     presets = {"source": source, "target": target.with_dtype(dtype)}
-    if tensors and source.name == "hf" and fp8_settings(config):
+    if tensors and source.holds_whole_tensors and fp8_settings(config):
         config, tensors = fitted_config(config, source, tensors), _before_quantizing(config, tensors)
     with hiding_preset_lines():
         model = _checked_model(config, tensors, *presets.values())
-    for preset in presets.values():
-        if preset.cuts_by_heads and not model.family:
-            preset_layout(config, preset, tensors)  # for its refusal, or else its warning
     if model.to_published:
         raise SpecError(
             f"`{source if source.follows_memory else target}` holds this model as transformers does in memory, "
@@ -77,10 +74,7 @@ def spec_text(
 def preset_layout(config: Config, preset: Preset, tensors: Tensors | None = None) -> LayoutIR:
     with hiding_preset_lines():
         model = _checked_model(config, tensors, preset)
-        layout = _layout(config, model, preset)
-    if preset.cuts_by_heads and not model.family and tensors:
-        warn_of_no_family(config, tensors, preset)
-    return layout
+        return _layout(config, model, preset)
 
 
 def _layout_of_buffers(config: Config, preset: Preset) -> LayoutIR:
@@ -129,7 +123,7 @@ def fitted_config(config: Config, preset: Preset, buffers: Collection[str], tens
     if not has_scales:
         return plain
     without_scales = [name for name in buffers if not name.endswith(SCALES) and name + SCALES not in buffers]
-    if preset.name == "hf":
+    if preset.holds_whole_tensors:
         modules = tuple(name.removesuffix(".weight") for name in without_scales if name.endswith(".weight"))
     else:
         preset, names = replace(preset, options={**preset.options, "fp8": 0}), set(without_scales)
@@ -157,9 +151,11 @@ def config_tensors(config: Config, prediction_layers: bool = False) -> dict[str,
 
 def _checked_model(config: Config, tensors: Tensors | None, *presets: Preset) -> DeclaredModel:
     model = declared_model(config, tensors, presets)
-    if model.family and tensors is None:
-        check_family_is_the_models(model.family, config)
-    elif model.family and tensors is not None:
+    if tensors is None:
+        check_quantization(config, presets)
+        if model.family:
+            check_family_is_the_models(model.family, config)
+    elif model.family:
         for name in {preset.name for preset in presets if preset.cuts_by_heads}:
             check_weights(model.family, model.text, tensors, name)
     return model

@@ -1,0 +1,116 @@
+"""The layouts of a load: a checkpoint and a live target over the same tensors, or the reason why there are none."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from affinec.checkpoint.decide.advice import adapter_refusal, remedy
+from affinec.checkpoint.decide.conversion import identified
+from affinec.checkpoint.decide.quantized import find_quantization, quantized_modules
+from affinec.checkpoint.decide.ties import merged, unequal
+from affinec.checkpoint.decide.weights import Weights
+from affinec.checkpoint.load import readers_of
+from affinec.errors import AffinecError, InvalidMapError
+from affinec.ir.layout import LayoutIR
+from affinec.layouts.fp8 import SCALES
+from affinec.layouts.presets.specs import tensors_of
+from affinec.model.by_names import by_names_alone
+from affinec.model.description import Model
+from affinec.model.mismatch import Mismatch
+from affinec.model.pairing import Pair, identify_like
+from affinec.model.tensor_map import Shapes
+from affinec.model.transformers.child import one_child
+
+_ONLY_COPIED = "load it into tensors of the stored dtypes, with all their scales, or use the unquantized model"
+
+
+class PairedLayouts(NamedTuple):
+    """Two layouts of the same tensors."""
+
+    source: LayoutIR
+    target: LayoutIR
+    unused: list[str]  # what the checkpoint has of the model, and the target does not hold
+
+
+def pair(weights: Weights, target: LayoutIR, same_memory: Mapping[str, str], thorough: bool) -> PairedLayouts:
+    """`same_memory` maps each tensor of the target that is tied to an earlier one to that one.
+
+    The config is consulted only if the names do not fit, or if `thorough` and some are unused: it may take seconds.
+    """
+    held = {name: tensor.shape for name, tensor in target.tensors.items()}
+    sides = Pair.as_named(weights.config, weights.shapes, held, same_memory)
+    if (sides.mismatch.harmful or (thorough and sides.mismatch.surplus)) and not weights.quantization:
+        published = Pair(*_models(weights, held), same_memory)
+        if sides.mismatch.harmful or not published.mismatch.harmful:
+            sides = published
+    if (mismatch := sides.mismatch).harmful:
+        _blame_quantization(weights, target, mismatch)
+        raise _refusal(weights, mismatch)
+
+    source, stand_ins = sides.source.published(weights.layout), sides.stand_ins
+    target = merged(sides.target.published(target), stand_ins)
+    _check_copies(weights, source, target, {stand_ins.get(a, a): stand_ins.get(b, b) for a, b in sides.twins.items()})
+    buffers = tuple(buffer for buffer in target.buffers if buffer.name not in same_memory)
+    target = replace(target, buffers=buffers, drops=("*",))
+    _check_quantized_copy(weights, source, target, mismatch.surplus)
+    return PairedLayouts(source, target, mismatch.surplus)
+
+
+def _blame_quantization(weights: Weights, target: LayoutIR, mismatch: Mismatch) -> None:
+    """Raises if the tensors differ because the two sides are not quantized alike."""
+    if weights.quantization:
+        within = quantized_modules(weights.tensors)
+        if plain := [name for name in mismatch.missing if name.endswith(".weight") and within(name)]:
+            raise weights.quantization.refusal(f"loaded into `{plain[0]}` as plain weights", _ONLY_COPIED)
+        if mismatch.misshapen and all(name.endswith(SCALES) for name in mismatch.misshapen):
+            message = f"the target's `{min(mismatch.misshapen)}` is for FP8 blocks of another size than the stored one"
+            raise InvalidMapError(message, help="give the target the blocks of the checkpoint's `weight_block_size`")
+    elif mismatch.missing and (found := find_quantization({}, tensors_of(target))):
+        raise InvalidMapError(
+            f"only the target is quantized ({found.method}, as `{found.witness}` shows)",
+            help="`load_into` quantizes only to block-scaled FP8, and only for a preset: pass preset='hf' for whole "
+            "tensors, or first run `affinec convert --quantize fp8`",
+        )
+
+
+def _refusal(weights: Weights, mismatch: Mismatch) -> AffinecError:
+    if not mismatch.missing:
+        mismatch = mismatch._replace(surplus=[])
+        help = "a plain tensor counts as whole; if it is a shard, name its `preset`"
+    elif weights.is_adapter:
+        return adapter_refusal(weights, "the target")
+    else:
+        help = remedy(weights, mismatch) or "`ignore=` leaves tensors of the target alone"
+    lines = [f"the weights in {weights.checkpoint.path} are not those of the target", *mismatch.lines()]
+    return InvalidMapError("\n".join(lines), help=help)
+
+
+@one_child()
+def _models(weights: Weights, held: Shapes) -> tuple[Model, Model]:
+    """Those of the checkpoint and of the target."""
+    if (model := identified(weights).model) is None:
+        return by_names_alone(weights.shapes, "no config"), by_names_alone(held, "no config")
+    return identify_like(model, held)
+
+
+def _check_copies(weights: Weights, source: LayoutIR, target: LayoutIR, twins: Mapping[str, str]) -> None:
+    """Where the target has one tensor and the checkpoint two, those must be equal in the share that is read."""
+    twins = {name: twin for name, twin in twins.items() if name != twin}
+    if twins and (apart := unequal(weights.checkpoint, source, twins, readers_of(weights.checkpoint), target)):
+        name = min(apart)
+        raise InvalidMapError(
+            f"`{name}` and `{twins[name]}` are the same memory in the target, but differ in {weights.checkpoint.path}",
+            help=f"untie them, as with `tie_word_embeddings=False`, or pass ignore=[{name!r}] to load the other",
+        )
+
+
+def _check_quantized_copy(weights: Weights, source: LayoutIR, target: LayoutIR, unused: list[str]) -> None:
+    """A quantized module is only copied: in its own dtypes, and with all its tensors, such as its scales."""
+    if weights.quantization is None:
+        return
+    modules = {name.rpartition(".")[0] for name in unused}
+    within = quantized_modules(weights.tensors)
+    for buffer in target.buffers:
+        for name in (part.tensor for part in buffer.parts if within(part.tensor)):
+            if buffer.dtype != source.tensors[name].dtype or name.rpartition(".")[0] in modules:
+                raise weights.quantization.refusal(f"loaded into `{buffer.name}` as plain weights", _ONLY_COPIED)
