@@ -22,7 +22,7 @@ from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_igno
 from affinec.checkpoint.decide.weights import Choices, Weights
 from affinec.checkpoint.execute.workers import memory_beside_caller
 from affinec.checkpoint.load import load
-from affinec.cluster.torch_private import count_write
+from affinec.cluster.torch_private import with_counters
 from affinec.engines.table import BlockCopies, BlockWork, BoundCopies, Copies, Engine
 from affinec.errors import AffinecError, InvalidMapError, ModelWarning, TransferError, caller_keywords, some
 from affinec.formats.base import Checkpoint, refuse_unpublished
@@ -35,6 +35,7 @@ from affinec.layouts.dtensor.describe import describe
 from affinec.layouts.dtensor.group_state import Description, GroupState
 from affinec.layouts.dtensor.live_state import LiveState
 from affinec.layouts.dtensor.megatron_run import fitted_to_modules
+from affinec.layouts.dtensor.modules import uses_fsdp2
 from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.fp8 import SCALES, quantized_as, under_file_names
 from affinec.layouts.presets.specs import Preset, tensors_of
@@ -76,7 +77,8 @@ def load_into(
         raise AffinecError("`allow_mismatch` is for a `preset`; `ignore` leaves tensors of the target alone")
     if target is None:
         raise AffinecError("the target must be a module or a state dict, not None")
-    state = LiveState(target, "target", patterns("ignore", ignore))
+    # Nothing moves during a load. So a dict's model is sought only where it may hold copies that FSDP2 has gathered.
+    state = LiveState(target, "target", patterns("ignore", ignore), follows_owners=uses_fsdp2())
     state.read()
     refuse_ignored_scales(state.ignored, state, "`ignore`")
     choices = Choices(allow_mismatch=allow_mismatch, allow_unscaled=allow_unscaled)
@@ -220,7 +222,8 @@ def _fill(checkpoint: Checkpoint, plan: Plan, rank: int, tensors: Mapping[str, t
     numbers = shards.number(ints([number for number, _, _ in held]), rank).tolist()
     for shard, (_, buffer, variant) in zip(numbers, held, strict=True):
         by_device.setdefault(devices.device_name(tensors[buffer.name]), []).append((shard, buffer, variant))
-    count_write([state.get(buffer.name, tensors[buffer.name]) for _, buffer, _ in held])
+    written = [state.get(buffer.name, tensors[buffer.name]) for _, buffer, _ in held]
+    torch.autograd.graph.increment_version(with_counters(written))
     try:
         for name, mine in by_device.items():
             memory = TensorSpace({shard: tensors[buffer.name].detach() for shard, buffer, _ in mine}, len(shards))

@@ -122,13 +122,13 @@ def local_shards(value: Any) -> list[Any] | None:
     return getattr(value, "_local_shards", None)
 
 
-def count_write(values: list[Any]) -> None:
-    """Tells autograd that these are written, so that a stale backward pass fails as it should.
+def with_counters(values: list[Any]) -> list[torch.Tensor]:
+    """The tensors whose version counters a write to these must raise, so that a stale backward pass fails.
 
-    A DTensor has a version counter beside that of its shard. A ShardedTensor has none.
+    A DTensor has a counter beside that of its shard. A ShardedTensor has none.
     """
     wrappers = [value for value in values if issubclass(type(value), torch.Tensor) and dtensor_spec(value) is not None]
-    torch.autograd.graph.increment_version(local_tensors_of(values) + wrappers)
+    return local_tensors_of(values) + wrappers
 
 
 def split_factor(placement: Any) -> int | None:

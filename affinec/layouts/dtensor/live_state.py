@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import copy
 import fnmatch
-import operator
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from itertools import filterfalse
 from typing import Any
 
 import torch
 
-from affinec.cluster.torch_private import dtensor_specs
+from affinec.cluster.torch_private import dtensor_spec, dtensor_specs, placement_key
 from affinec.errors import InvalidMapError, first_few
 from affinec.layouts.dtensor.copied_entries import copied_entries
 from affinec.layouts.dtensor.modules import ModuleReader, merged_chunks, settle
 from affinec.layouts.dtensor.owners import Owners, storages_of
-from affinec.layouts.dtensor.values import Placed, View, local_tensors, placed_as, storage_of, view_of
+from affinec.layouts.dtensor.values import Placed, View, local_tensors, placed_as, same_objects, storage_of, view_of
 from affinec.model.wrappers import may_be_wrapped, own_names
 
 Weights = Mapping[str, Any] | torch.nn.Module | Sequence[torch.nn.Module] | Callable[[], Any] | None
-
-
-def same_objects(one: Sequence[Any], other: Sequence[Any]) -> bool:
-    return len(one) == len(other) and all(map(operator.is_, one, other))
 
 
 class LiveState(dict[str, Any]):
@@ -181,8 +176,12 @@ class LiveState(dict[str, Any]):
 
     def _check_placements(self, values: Mapping[str, Any]) -> None:
         """A new value of the same local shape could still be another part of its tensor, or an addend of it."""
+        kinds: dict[Hashable, Placed | None] = {}  # a model has few, however many tensors it has
         for name, value in values.items():
-            placed = placed_as(name, value)
+            if dtensor_spec(value) is None:
+                placed = placed_as(name, value)
+            elif (placed := kinds.get(key := placement_key(value))) is None:
+                placed = kinds[key] = placed_as(name, value)
             first = self._placed.setdefault(name, placed)
             if placed != first and not _stands_for(placed, first):
                 raise InvalidMapError(f"the {self.side}'s `{name}` is no longer sharded as it was", help="prepare anew")

@@ -104,6 +104,12 @@ def merged_chunks(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {f"model{number}.{name}": state[key] for number, state, names in named for key, name in names.items()}
 
 
+def uses_fsdp2() -> bool:
+    """Whether this process has called `fully_shard`, which makes a subclass."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and bool(fsdp.FSDPModule.__subclasses__())
+
+
 def _is_fsdp1(module: torch.nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)

@@ -17,7 +17,7 @@ import torch
 from affinec.cluster.torch_private import child_modules, fsdp_shards, local_tensor, registered_tensors, storage_users
 from affinec.errors import InvalidMapError
 from affinec.layouts.dtensor.modules import settle
-from affinec.layouts.dtensor.values import View, is_plain_tensor, storage_of, view_of
+from affinec.layouts.dtensor.values import View, is_plain_tensor, same_objects, storage_of, view_of
 
 _PASS_THE_MODULE = "prepare anew, and pass the module"
 
@@ -110,6 +110,8 @@ class Owners:
 
     def follow(self, state: Mapping[str, Any], ignored: Collection[str]) -> Mapping[str, Any]:
         """The same entries, but with what their models have now."""
+        if not self._claims and same_objects(state.values(), self._unowned.values()):
+            return state
         unseen = [key for key in state if key not in ignored and state[key] is not self._unowned.get(key)]
         if new := [key for key in unseen if not self._is_known(key, state[key])]:
             self._claim(new, state, self._candidates(new, state))
@@ -126,7 +128,7 @@ class Owners:
     def _is_known(self, key: str, entry: Any) -> bool:
         if key in self._claims:
             return self._claims[key].is_for(entry)
-        return view_of(entry) == view_of(self._unowned.get(key))
+        return key in self._unowned and view_of(entry) == view_of(self._unowned[key])
 
     def _candidates(self, keys: list[str], state: Mapping[str, Any]) -> list[torch.nn.Module]:
         """The models to look in. Finding all takes a pass over the process's objects, so it is avoided if it can be."""
@@ -151,7 +153,7 @@ class Owners:
         for key, entry in entries.items():
             self._claims.pop(key, None)
             self._unowned[key] = entry
-            if (view := view_of(entry)) and view.storage in by_storage:
+            if by_storage and (view := view_of(entry)) and view.storage in by_storage:
                 # Tied tensors may come apart, and then the entry goes with the one of its own name.
                 named = [owner for owner in by_view[view] if f".{owner.path}".endswith(f".{key}")]
                 if owners := named or by_view[view] or [o for o in by_storage[view.storage] if view.meets(o.view)]:

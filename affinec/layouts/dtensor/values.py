@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,10 @@ class View(NamedTuple):
 
     def has_form_of(self, other: View) -> bool:
         return (self.dtype, self.shape, self.strides) == (other.dtype, other.shape, other.strides)
+
+
+def same_objects(one: Collection[Any], other: Collection[Any]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
 
 
 def storage_of(value: Any) -> torch.UntypedStorage | None:

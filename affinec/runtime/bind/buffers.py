@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from affinec.cluster.torch_private import count_write, local_tensor, local_tensors_of
+from affinec.cluster.torch_private import local_tensor, local_tensors_of, with_counters
 from affinec.errors import TransferError, suggest
 from affinec.geometry.blocks import Blocks, dense_strides, merge_axes
 from affinec.geometry.columns import Ints, ints
@@ -18,7 +18,7 @@ from affinec.geometry.radix import digits_of, to_boxes
 from affinec.ir.budget import rank_at
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Buffer, LayoutIR, Shape
-from affinec.layouts.dtensor.live_state import same_objects
+from affinec.layouts.dtensor.values import same_objects
 from affinec.lower.spaces import AddressSpace
 from affinec.runtime import devices
 from affinec.runtime.bind.placements import PlacementCheck
@@ -101,6 +101,8 @@ class Side:
         self._values: list[Any] = list(compress(values, has_elements))
         self._tensors: list[torch.Tensor] = list(compress(tensors, has_elements))
         self._has_wrappers = not same_objects(self._values, self._tensors)
+        self._counted: list[torch.Tensor] | None = None
+        self._first_tensors = self._tensors
         self.views = [tensor.detach() for tensor in self._tensors]
         """These keep the memory alive, and remember where each buffer was."""
         self._addresses, self._dtypes = _addresses(self.views), [view.dtype for view in self.views]
@@ -146,7 +148,9 @@ class Side:
                 return True
         except (RuntimeError, TypeError):  # it has no storage, or is no tensor
             return True
-        self._values, self._has_wrappers = values, not same_objects(values, tensors)
+        if not same or not same_objects(tensors, self._tensors):
+            self._values, self._tensors, self._counted = values, tensors, None
+            self._has_wrappers = not same_objects(values, tensors)
         return False
 
     def is_at(self, other: "Side") -> bool:
@@ -158,9 +162,11 @@ class Side:
 
     def raise_versions(self) -> None:
         """A tensor that has taken the place of a bound one, with the same memory, may have a counter of its own."""
-        torch.autograd.graph.increment_version(self.views)
-        if self._has_wrappers or not same_objects(self._values, self._tensors):
-            count_write(self._values)
+        if self._counted is None:
+            self._counted = list(
+                {id(each): each for each in self._first_tensors + with_counters(self._values)}.values()
+            )
+        torch.autograd.graph.increment_version(self._counted)
 
 
 def _addresses(tensors: list[torch.Tensor]) -> list[int]:

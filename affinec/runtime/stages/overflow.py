@@ -1,5 +1,6 @@
 """The stage that refuses a finite value which the target's dtype cannot hold. It is for casts that affinec chose."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -46,13 +47,13 @@ class OverflowCheck:
         for number, buffer, variant in holdings.memory.source.held:
             for part in buffer.parts if buffer.dtype in FLOAT_BITS else ():
                 tensor = self._source.tensors[part.tensor]
-                if tensor.base not in self._narrowest or (tensor.derived and not tensor.derived.is_scales):
+                written = self._narrowest.get(tensor.base, buffer.dtype)
+                if written == buffer.dtype or (tensor.derived and not tensor.derived.is_scales):
                     continue
                 # A scale stands for the largest value of its block, and an addend for a sum of its like.
                 factor = LARGEST[DType.f8e4m3] if tensor.derived else 1.0
-                factor *= np.prod([self._source.mesh[axis][1] for axis in part.partial]) / abs(part.scale)
-                written = self._narrowest[tensor.base]
-                if written != buffer.dtype and LARGEST[buffer.dtype] * float(factor) > LARGEST[written]:
+                factor *= math.prod(self._source.mesh[axis][1] for axis in part.partial) / abs(float(part.scale))
+                if LARGEST[buffer.dtype] * factor > LARGEST[written]:
                     blocks = part.pieces.of(variant).only(LOCAL)
                     yield tensor.base, number, factor, Blocks(blocks.shape, blocks.offset + part.base, blocks.strides)
 
