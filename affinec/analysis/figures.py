@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from affinec.analysis.owners import Owners
+from affinec.analysis.owners import OwnerMap
 from affinec.analysis.report import Costs
 from affinec.analysis.summary import range_text
 from affinec.analysis.timeline import COPYING, TRACKS
@@ -37,7 +37,7 @@ def _runs(*columns: Ints) -> Iterator[tuple[int, int]]:
     return pairwise([*np.flatnonzero(changes(*columns)).tolist(), len(columns[0])])
 
 
-def layout_figure(owners: Owners) -> str:
+def layout_figure(owners: OwnerMap) -> str:
     rows, columns = owners.rank.shape
     cell_width, cell_height = 256 / columns, 256 / rows
     shapes = []

@@ -13,7 +13,7 @@ _CELLS = 64  # along each side
 _MAX_TESTS = 1 << 22  # of a sample against a piece
 
 
-class Owners(NamedTuple):
+class OwnerMap(NamedTuple):
     """Grids with a cell for each sample. A tensor is seen as a matrix whose columns are its last axis."""
 
     rank: Ints  # the lowest that holds the sample, or -1
@@ -38,7 +38,7 @@ def _candidates(blocks: Blocks, samples: Ints) -> tuple[Ints, Ints]:
     return first, np.searchsorted(samples.reshape(-1), blocks.last(LOGICAL), side="right") - first
 
 
-def owners_of(layout: LayoutIR, name: str) -> Owners:
+def owners_of(layout: LayoutIR, name: str) -> OwnerMap:
     parts, lowest, replicas = [Blocks.empty(2)], [ints([])], [ints([])]
     for buffer in layout.buffers:
         for part in buffer.parts:
@@ -62,4 +62,4 @@ def owners_of(layout: LayoutIR, name: str) -> Owners:
     piece, sample = piece[rest == 0], sample[rest == 0]
     holders = ints(np.bincount(sample, np.concatenate(replicas)[piece], samples.size))
     rank = MAX_PROCESSES - max_by(sample, MAX_PROCESSES - np.concatenate(lowest)[piece], samples.size)
-    return Owners(np.where(holders > 0, rank, -1).reshape(samples.shape), holders.reshape(samples.shape))
+    return OwnerMap(np.where(holders > 0, rank, -1).reshape(samples.shape), holders.reshape(samples.shape))

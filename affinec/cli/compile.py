@@ -22,7 +22,7 @@ from affinec.errors import printable
 from affinec.files.paths import refuse_to_replace
 
 
-class Stage(StrEnum):
+class Emitted(StrEnum):
     layout = "layout"
     plan = "plan"
     schedule = "schedule"
@@ -31,7 +31,7 @@ class Stage(StrEnum):
 def command(
     spec: Annotated[Path, typer.Argument(metavar="SPEC", help="A .shard file.")],
     output: Annotated[Path | None, typer.Option("-o", "--output", metavar="PROGRAM", help="The file to write.")] = None,
-    emit: Annotated[Stage | None, typer.Option(help="Print a stage as text.")] = None,
+    emit: Annotated[Emitted | None, typer.Option(help="Print a stage as text.")] = None,
     defines: Defines = None,
     config: ConfigFile = None,
     per_peer: PerPeer = None,
@@ -53,9 +53,9 @@ def command(
     from affinec.analysis.emit import layout_text, plan_text, schedule_text
 
     stages = {
-        Stage.layout: chain(layout_text(program.source), layout_text(program.target)),
-        Stage.plan: plan_text(program.plan),
-        Stage.schedule: schedule_text(program),
+        Emitted.layout: chain(layout_text(program.source), layout_text(program.target)),
+        Emitted.plan: plan_text(program.plan),
+        Emitted.schedule: schedule_text(program),
     }
     for line in stages[emit]:
         print(printable(line))

@@ -17,10 +17,13 @@ def test_a_typer_whose_help_crashes_is_not_admitted(version):
     assert version not in ADMITTED["typer"]
 
 
-def test_errors_and_docs_install_an_extra_in_the_one_way_that_needs_no_checkout():
-    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("affinec/**/*.py")]
-    advice = {found for file in files for found in re.findall(r"pip install (\S*\[\w+\]['\"]?)", file.read_text())}
-    assert advice and advice <= {f"'affinec[{extra}]'" for extra in PROJECT["optional-dependencies"]}
+def test_docs_install_an_extra_from_the_checkout_and_errors_add_it_to_what_is_installed():
+    """The name is not ours on PyPI, so it may be used only where affinec is there already."""
+    docs, source = [ROOT / "README.md", *ROOT.glob("docs/*.md")], ROOT.glob("affinec/**/*.py")
+    for files, project in ((docs, "."), (source, "affinec")):
+        texts = [file.read_text() for file in files]
+        advice = {found for text in texts for found in re.findall(r"pip install (\S*\[\w+\]['\"]?)", text)}
+        assert advice and advice <= {f"'{project}[{extra}]'" for extra in PROJECT["optional-dependencies"]}
 
 
 def test_lark_is_bounded_and_includes_the_release_that_vllm_pins():

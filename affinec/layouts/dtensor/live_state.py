@@ -16,7 +16,15 @@ from affinec.errors import InvalidMapError, first_few
 from affinec.layouts.dtensor.copied_entries import copied_entries
 from affinec.layouts.dtensor.modules import ModuleReader, merged_chunks, settle
 from affinec.layouts.dtensor.owners import Owners, storages_of
-from affinec.layouts.dtensor.values import Placed, View, local_tensors, placed_as, same_objects, storage_of, view_of
+from affinec.layouts.dtensor.values import (
+    MemoryView,
+    Placed,
+    local_tensors,
+    placed_as,
+    same_objects,
+    storage_of,
+    view_of,
+)
 from affinec.model.wrappers import may_be_wrapped, own_names
 
 Weights = Mapping[str, Any] | torch.nn.Module | Sequence[torch.nn.Module] | Callable[[], Any] | None
@@ -52,7 +60,7 @@ class LiveState(dict[str, Any]):
         self._prepared_names: frozenset[str] | None = None  # any other tensor has been gained since
         self._objects: list[Any] = []  # the values of the last read, and how the DTensors among them were placed
         self._placed: dict[str, Placed | None] = {}  # as each was first
-        self._views: dict[str, View | None] = {}  # of a target's entries, which were no copies
+        self._views: dict[str, MemoryView | None] = {}  # of a target's entries, which were no copies
 
     @property
     def is_plain(self) -> bool:

@@ -17,7 +17,7 @@ import torch
 from affinec.cluster.torch_private import child_modules, fsdp_shards, local_tensor, registered_tensors, storage_users
 from affinec.errors import InvalidMapError
 from affinec.layouts.dtensor.modules import settle
-from affinec.layouts.dtensor.values import View, is_plain_tensor, same_objects, storage_of, view_of
+from affinec.layouts.dtensor.values import MemoryView, is_plain_tensor, same_objects, storage_of, view_of
 
 _PASS_THE_MODULE = "prepare anew, and pass the module"
 
@@ -65,14 +65,14 @@ class _Owner(NamedTuple):
 
     model: torch.nn.Module
     path: str
-    view: View  # as it was found
+    view: MemoryView  # as it was found
 
 
 class _Claim(NamedTuple):
     """An entry as it was given, and the owners of its memory."""
 
     entry: Any
-    view: View
+    view: MemoryView
     owners: list[_Owner]
 
     def is_for(self, entry: Any) -> bool:
@@ -138,7 +138,7 @@ class Owners:
     def _claim(self, keys: list[str], state: Mapping[str, Any], candidates: list[torch.nn.Module]) -> None:
         entries = {key: state[key] for key in keys}
         wanted, given = ({storage_of(entry) for entry in each.values()} - {None} for each in (entries, state))
-        by_storage, by_view = defaultdict[Any, list[_Owner]](list), defaultdict[View, list[_Owner]](list)
+        by_storage, by_view = defaultdict[Any, list[_Owner]](list), defaultdict[MemoryView, list[_Owner]](list)
         for model in candidates:
             tensors, shards = registered_tensors(model), fsdp_shards(model)
             owned = [(path, t) for path, t in chain(tensors.items(), shards.items()) if storage_of(t) in wanted]

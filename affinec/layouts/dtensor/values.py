@@ -15,7 +15,7 @@ from affinec.ir.layout import Shape
 from affinec.layouts.dtensor.placements import Cut
 
 
-class View(NamedTuple):
+class MemoryView(NamedTuple):
     """Where the elements of a tensor are. It keeps their memory alive."""
 
     storage: torch.UntypedStorage
@@ -30,11 +30,11 @@ class View(NamedTuple):
         last = self.offset + sum(stride * (size - 1) for stride, size in zip(self.strides, self.shape, strict=True))
         return range(self.offset * self.dtype.itemsize, (last + 1) * self.dtype.itemsize)
 
-    def meets(self, other: View) -> bool:
+    def meets(self, other: MemoryView) -> bool:
         """Whether their spans overlap, in one storage."""
         return self.span.start < other.span.stop and other.span.start < self.span.stop
 
-    def has_form_of(self, other: View) -> bool:
+    def has_form_of(self, other: MemoryView) -> bool:
         return (self.dtype, self.shape, self.strides) == (other.dtype, other.shape, other.strides)
 
 
@@ -51,11 +51,11 @@ def storage_of(value: Any) -> torch.UntypedStorage | None:
         return None
 
 
-def view_of(value: Any) -> View | None:
+def view_of(value: Any) -> MemoryView | None:
     """That of this process's part. None for a value that has no storage."""
     if (storage := storage_of(value)) is None or (tensor := local_tensor(value)).is_nested:
         return None
-    return View(storage, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride())
+    return MemoryView(storage, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride())
 
 
 def local_tensors(state_dict: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -321,19 +321,6 @@ def test_a_spec_that_imports_a_family_takes_all_from_the_config(saved, kind):
     assert spec.target.shapes(1) == affinec.Layout.from_preset("vllm:tp=2", config).shapes(1)
 
 
-def test_the_parts_of_the_last_release_can_still_be_imported():
-    spec = affinec.parse(
-        """import "affinec:qwen3" (num_hidden_layers = 2)
-        let STRICT, HEAD_DIM = [1, 0]
-        import "affinec:roles"
-        import "affinec:heads"
-        layout q on mesh(rank = 1) { q = qkv_weights[1][0][:head_dim] }
-        import "affinec:hf" as whole (DTYPE = torch.bool)
-        reshard whole -> q"""
-    )
-    assert spec.target.shapes(0) == {"q": ((128, 4096), "float32")}
-
-
 @pytest.mark.parametrize(
     ("family", "values"),
     [

@@ -26,7 +26,7 @@ def test_a_run_stops_just_where_the_cast_would_give_an_infinity(wide, narrow):
     target = {name: torch.zeros(tensor.shape, dtype=narrow) for name, tensor in source.items()}
     top, outcomes = torch.finfo(narrow).max, set()
     half_a_step = 2 ** math.floor(math.log2(top)) * torch.finfo(narrow).eps / 2
-    with affinec.prepare_state_dicts(source, target) as transfer:
+    with affinec.prepare_state_dicts(source, target, allow_unscaled=True) as transfer:
         for number, value in enumerate([torch.tensor(top / 2, dtype=wide), *values_near(top, wide)]):
             source["w"][2, 41] = value if number % 2 else -value
             if overflows := value.double().item() >= top + half_a_step:
