@@ -21,7 +21,8 @@ from affinec.runtime.bind.binding import Holdings
 from affinec.runtime.transports import nixl, peer_arena
 from tests import namespaces
 from tests.launch import launch
-from tests.runtime import test_deltas, test_faults, test_processes
+from tests.runtime import test_faults, test_processes
+from tests.runtime.delta import test_deltas
 from tests.runtime.test_faults import TIMEOUT, failure_of, prepared
 from tests.support import compiled
 
