@@ -402,3 +402,34 @@ def all_checks():
 
 def test_live_sources_on_2_processes():
     assert launch(all_checks, 2) == [True] * 2
+
+
+def test_a_target_from_to_empty_computes_as_its_source():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=8, initializer_range=0.5, **sizes)
+    source, target = (transformers.LlamaForCausalLM(config) for _ in range(2))
+    target.register_buffer("own", torch.ones(2), persistent=False)
+    tokens = torch.arange(8)[None]
+
+    def empty():
+        target.to("meta").to_empty(device="cpu")
+        for buffer in target.buffers():
+            buffer.fill_(3)
+
+    empty()
+    with affinec.prepare_state_dicts(source, target) as transfer:
+        for change in (lambda: None, empty, transfer.rebind, empty):
+            change()
+            transfer.run()
+            assert torch.equal(target(tokens).logits, source(tokens).logits)
+    assert target.own.tolist() == [3, 3]
+
+    with affinec.prepare_state_dicts(source.bfloat16().float(), target.bfloat16().float()) as transfer:
+        transfer.run()
+    assert torch.equal(target(tokens).logits, source(tokens).logits)
+
+    empty()
+    with affinec.prepare_state_dicts(source, target, ignore=["*.inv_freq"]) as transfer:
+        transfer.run()
+    assert target.model.rotary_emb.inv_freq.tolist() == [3, 3]

@@ -106,7 +106,7 @@ class LiveState(dict[str, Any]):
     def replaced_by(self, given: Weights) -> LiveState:
         """What the user has passed to `rebind` in place of this. With None, it is the same side as it is now."""
         given = self.given if given is None else given
-        other = LiveState(given, self.side, self.ignore, self._unwrap or not may_be_wrapped(map(str, self)))
+        other = type(self)(given, self.side, self.ignore, self._unwrap or not may_be_wrapped(map(str, self)))
         other._only, other._owners = self._only, copy.copy(self._owners)
         other._prepared_names = self._prepared_names if self._only is None else None
         other._placed = {name: placed for name, placed in self._placed.items() if placed}

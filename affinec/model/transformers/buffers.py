@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,13 @@ from affinec.errors import InvalidMapError, some
 from affinec.model.wrappers import own_names, without_wrappers
 
 
-def computed_buffers(module: torch.nn.Module, is_ignored: Callable[[str], bool]) -> dict[str, torch.Tensor]:
-    """What `from_pretrained` would put in each buffer that is not in the state dict. Raises if it would skip one."""
+def computed_buffers(
+    module: torch.nn.Module, is_ignored: Callable[[str], bool], strict: bool = True
+) -> dict[str, torch.Tensor]:
+    """What `from_pretrained` would put in each buffer that is not in the state dict.
+
+    One that it would skip is an error if `strict`, and else is left out.
+    """
     saved = set(map(without_wrappers, module.state_dict(keep_vars=True)))
     unsaved = [path for path, held in module.named_buffers() if held.numel() and without_wrappers(path) not in saved]
     names = {path: name for path, name in own_names(unsaved).items() if not (is_ignored(path) or is_ignored(name))}
@@ -21,7 +27,8 @@ def computed_buffers(module: torch.nn.Module, is_ignored: Callable[[str], bool])
         return {}
     # A buffer has been computed if it ends up the same, whatever it held before.
     values, again = (_initialised(module, list(names), before) for before in (0, 1))
-    if unset := [name for path, name in names.items() if not torch.equal(values[path], again[path])]:
+    values = {path: value for path, value in values.items() if torch.equal(value, again[path])}
+    if strict and (unset := [name for path, name in names.items() if path not in values]):
         patterns = sorted({name if "." not in name else f"*.{name.rpartition('.')[2]}" for name in unset})
         raise InvalidMapError(
             f"no checkpoint has the target's {some(unset)}, which cannot be computed here, and `to_empty` leaves unset",
@@ -30,14 +37,16 @@ def computed_buffers(module: torch.nn.Module, is_ignored: Callable[[str], bool])
     return values
 
 
-def set_buffers(module: torch.nn.Module, values: dict[str, torch.Tensor]) -> None:
+def set_buffers(module: torch.nn.Module, values: dict[str, torch.Tensor], keeps_rounded: bool = False) -> None:
+    """With `keeps_rounded`, one that has only been through a 16-bit dtype stays, as its source's may have been too."""
+    is_set = partial(torch.allclose, rtol=2**-7, atol=2**-24) if keeps_rounded else torch.equal
     for path, value in values.items():
         place, _, name = path.rpartition(".")
         owner: Any = module.get_submodule(place)
         held = getattr(owner, name)
         if held.is_meta:
             setattr(owner, name, value.to(next((each.device for each in module.parameters()), "cpu")))
-        elif not torch.equal(held, value.to(held.device)):
+        elif not is_set(held, value.to(held.device)):
             held.detach().copy_(value)
             longest = name.removesuffix("inv_freq") + "max_seq_len_cached"
             if hasattr(owner, longest) and hasattr(owner, "original_max_seq_len"):  # dynamic scaling starts anew
