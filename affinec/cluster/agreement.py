@@ -7,6 +7,7 @@ with connected(group, timeout, "state dicts") as control:
 
 import contextlib
 import hashlib
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,16 +34,23 @@ def connected(group: Any, timeout: float, subject: str, tag: str = "") -> Iterat
         from affinec.cluster.rendezvous import meet
 
         group, process, size = membership(group)
-    with contextlib.closing(Control(process, size, checked_timeout(timeout))) as control:
+    control = Control(process, size, checked_timeout(timeout))
+    # A body that never ends gets GeneratorExit, maybe when Python has emptied its modules and nothing can be called.
+    # So the connections are closed before that, as the process exits.
+    close = weakref.finalize(control, control.close)
+    try:
         control.begin()
-        try:
-            if size > 1:
-                meet(control, group, f"describe/{tag}", subject)
-            yield control
-        except BaseException as error:
-            if not control.failed_together:
-                control.announce(error)
-            raise
+        if size > 1:
+            meet(control, group, f"describe/{tag}", subject)
+        yield control
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        if not control.failed_together:
+            control.announce(error)
+        raise
+    finally:
+        close()
 
 
 def share_texts(control: Control, text: str, note: Any) -> list[tuple[str, dict[int, Any]]]:

@@ -235,3 +235,18 @@ threading.Thread(target=work).start()
 def test_a_worker_thread_goes_on_after_the_main_thread_has_returned():
     done = subprocess.run([sys.executable, "-c", AFTER_MAIN], capture_output=True, text=True, timeout=200)
     assert done.stdout.split() == ["True", "True"], done.stderr
+
+
+NEVER_CLOSED = """
+import contextlib, os, affinec
+from affinec.cluster.agreement import ALONE, connected
+
+os.kept = affinec, contextlib.ExitStack()  # Python empties `os` after the modules of affinec
+os.kept[1].enter_context(connected(ALONE, 1, "a sync"))
+"""
+
+
+def test_connections_that_outlive_pythons_modules_end_in_silence():
+    """As those of a `connect_vllm` that is never closed may."""
+    result = subprocess.run([sys.executable, "-c", NEVER_CLOSED], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stderr) == (0, "")
