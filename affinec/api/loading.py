@@ -89,7 +89,7 @@ def load_into(
         if not base_only:
             stored = Weights(opened.checkpoint, opened.layout)
             refuse_unapplied_adapter(stored, "`load_into` does not apply it")
-        buffers = [(module, computed_buffers(module, partial(_ignores, state))) for module in _modules_in(target)]
+        buffers = [(module, computed_buffers(module, partial(_ignores, state))) for module in state.modules]
         if preset is not None:
             with input.naming_config(opened.checkpoint):
                 _load_preset(opened, state, replace(Preset.parse(preset), as_typed=preset), rank, device, choices)
@@ -99,11 +99,6 @@ def load_into(
             _load_state(opened._replace(config=config), state, strict, allow_unscaled)
     for module, values in buffers:
         set_buffers(module, values)
-
-
-def _modules_in(target: Any) -> list[torch.nn.Module]:
-    given = target() if callable(target) and not isinstance(target, torch.nn.Module | Mapping) else target
-    return [each for each in (given if isinstance(given, Sequence) else [given]) if isinstance(each, torch.nn.Module)]
 
 
 def _load_state(opened: Opened, state: LiveState, strict: bool | None, allow_unscaled: bool) -> None:

@@ -58,7 +58,7 @@ class LiveState(dict[str, Any]):
         self._names: dict[str, str] = {}  # by key
         self._ignored_keys: set[str] = set()
         self._prepared_names: frozenset[str] | None = None  # any other tensor has been gained since
-        self._objects: list[Any] = []  # the values of the last read, and how the DTensors among them were placed
+        self._objects: list[Any] = []  # the last read's values and DTensor specs: the same ones need no new checks
         self._placed: dict[str, Placed | None] = {}  # as each was first
         self._views: dict[str, MemoryView | None] = {}  # of a target's entries, which were no copies
 
@@ -111,6 +111,8 @@ class LiveState(dict[str, Any]):
         other._prepared_names = self._prepared_names if self._only is None else None
         other._placed = {name: placed for name, placed in self._placed.items() if placed}
         other.read()
+        if other.modules and other._owners:
+            other._owners = Owners(self.side)  # they would keep the models of the old dict alive
         return other
 
     def keeps_its_memory(self) -> Callable[[], bool]:
@@ -211,7 +213,10 @@ class LiveState(dict[str, Any]):
 
 
 def _stands_for(placed: Placed | None, first: Placed | None) -> bool:
-    """A plain tensor may stand for a shard, whose shape it must then have, but never for an addend."""
+    """Whether a value may take the place of the first, though they are not placed alike. None is a plain tensor.
+
+    That may stand for a shard, whose shape it must then have, but never for an addend. Any other must be whole.
+    """
     if placed is None:
         return not (first and first.partial)
     return all(each is None or each.is_whole for each in (placed, first))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -16,9 +17,9 @@ from affinec.layouts.dtensor.placements import Cut
 
 
 class MemoryView(NamedTuple):
-    """Where the elements of a tensor are. It keeps their memory alive."""
+    """Where the elements of a tensor are, or were. It keeps no memory alive, or an offload would free none."""
 
-    storage: torch.UntypedStorage
+    storage: weakref.ref[torch.UntypedStorage]
     offset: int
     dtype: torch.dtype
     shape: Shape
@@ -55,7 +56,7 @@ def view_of(value: Any) -> MemoryView | None:
     """That of this process's part. None for a value that has no storage."""
     if (storage := storage_of(value)) is None or (tensor := local_tensor(value)).is_nested:
         return None
-    return MemoryView(storage, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride())
+    return MemoryView(weakref.ref(storage), tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride())
 
 
 def local_tensors(state_dict: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -161,6 +161,30 @@ def test_odd_modules_elsewhere_in_the_process_do_no_harm():
     assert_equal(target, source)
 
 
+@pytest.mark.parametrize("delta", [False, True])
+@pytest.mark.parametrize("form", ["module", "method", "parameters", "state dict"])
+def test_the_memory_that_a_model_has_left_is_freed_by_the_next_run(form, delta):
+    """A source's state dict is the user's own hold on that memory."""
+    source, target = network(), network(1)
+    given = source if form == "state dict" else FORMS[form](source), FORMS[form](target)
+    with affinec.prepare_state_dicts(*given, delta=delta) as transfer:
+        for run in (transfer.run, lambda: transfer.start().wait(), transfer.run):
+            old = [weakref.ref(model[0].weight.untyped_storage()) for model in (source, target)]
+            assert all(each() is not None for each in old)
+            offload(source), offload(target)
+            run()
+            assert [each() for each in old] == [None, None]
+
+
+def test_rebind_to_a_module_lets_the_old_model_go():
+    source = network()
+    with affinec.prepare_state_dicts(source.state_dict(), network(1)) as transfer:
+        alive, source = weakref.ref(source), network(2)
+        transfer.rebind(source=source)
+        gc.collect()
+        assert alive() is None
+
+
 def test_a_closed_transfer_lets_its_models_go():
     source = network()
     transfer, alive = affinec.prepare_state_dicts(source.state_dict(), network(1)), weakref.ref(source)
