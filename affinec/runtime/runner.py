@@ -137,6 +137,9 @@ class Runner:
             request.source_hashes = self.hash_source()
         for stage in self._stages:
             fault = stage.run(ready=not fault) or fault
+        if not fault and any(stage.reads_source for stage in self._stages):
+            # A write may be undone while the run waits for its peers. What the stages made of it would stay.
+            fault = self._written_source(request)
         if not fault and (copies := snapshot or (request.started and holdings.has_addends)) != self._copies_source:
             self._bind(holdings, copies)
         note = self.codec.begin(request.full or bool(fault))
@@ -166,7 +169,7 @@ class Runner:
             self.codec.copy_source(self.binding)
 
     def _check_source(self, request: RunRequest, asked: Vote, taken: bool) -> None:
-        """Compares its replicas. In a started run, it must also be as it was then."""
+        """Compares its replicas. In a started run, it must also be as it was then, unless it is `taken` already."""
         memory = self.holdings.memory
         needed = [memory.target] if taken else [memory.source, memory.target]
         fault = _freed_buffer(*needed) if request.started else None

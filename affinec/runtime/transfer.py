@@ -92,8 +92,10 @@ class Transfer:
         self.telemetry: Telemetry | None = None
         self.timeline: list[Interval] | None = None
         """Set it to a list, and each run adds its intervals, in the seconds of `time.perf_counter`."""
-        self._lock, self._start_lock, self._read_lock = threading.RLock(), threading.Lock(), threading.Lock()
+        self._lock = threading.RLock()  # for a run, and for what may not happen during one
+        self._sides_lock = threading.Lock()  # for reading and binding the sides. It is taken first, and by no run
         self._last_started: Handle | None = None
+        self._half_bound = False  # a binding has failed, and some tables may point at the buffers that it refused
         self._unusable: TransferError | None = None
         group, self.process, size = membership(group)
         self._control = control = Control(self.process, size, _DEFAULT_TIMEOUT)
@@ -202,7 +204,7 @@ class Transfer:
 
     def rebind(self, source: Weights = None, target: Weights = None) -> None:
         """Takes new buffers for one side or both, on the same devices. The other processes need not call it."""
-        with self._lock:
+        with self._sides_lock:
             self._check_usable()
             try:
                 sides = self._sides[0].replaced_by(source), self._sides[1].replaced_by(target)
@@ -211,16 +213,22 @@ class Transfer:
             self._bind(sides)
 
     def _bind(self, sides: tuple[LiveState, LiveState]) -> None:
+        self._wait_for_started_runs()  # one that is still queued would take the new buffers for its own
         with self._lock:
             self._check_usable()
             old, holdings = self._holdings, self._hold(sides)
             if holdings.device_names != old.device_names:
                 before, after = (" and ".join(each.device_names) for each in (old, holdings))
                 raise TransferError(f"source and target were on {before}, and are now on {after}", help="prepare anew")
+            self._half_bound = True
             with self._control.between_runs(), self._on_streams(self._streams(own_stream=False)):
                 self._runner.bind(holdings, new_source=not holdings.memory.source.is_at(old.memory.source))
-            self._sides = sides
+            self._sides, self._half_bound = sides, False
             self._note_ignored()
+
+    def _wait_for_started_runs(self) -> None:
+        if self._last_started:
+            self._last_started._ends_within(None)
 
     def mark_written(self, names: Iterable[str]) -> None:
         """Has the next delta run fill these target buffers in full, whatever they hold."""
@@ -242,7 +250,9 @@ class Transfer:
 
         With `full`, a transfer of deltas sends everything. Either holds for all processes if one passes it.
         """
-        request = RunRequest(bool(verify), bool(full), self._read_sides())
+        self._wait_for_started_runs()
+        with self._sides_lock:
+            request = RunRequest(bool(verify), bool(full), self._read_sides())
         return self._run(request, self._streams(own_stream=False))
 
     def start(self, verify: bool = False, *, full: bool = False, snapshot: bool = False) -> Handle:
@@ -251,23 +261,22 @@ class Transfer:
         If one is written all the same, the run is right or raises. With `snapshot`, it returns once the source is
         copied, and the source may then be written.
         """
-        request = RunRequest(bool(verify), bool(full), self._read_sides(), True, Future() if snapshot else None)
-        if not request.fault:
-            self._note_buffers(request)
-        streams = self._streams(own_stream=True)
-
-        def run_after(earlier: Handle | None) -> TransferStats:
-            if earlier:
-                earlier._ends_within(None)
-            return self._run(request, streams)
-
-        # The thread is no daemon, so a process that exits finishes its run first.
-        with self._start_lock:
-            future = in_thread(partial(run_after, self._last_started), "run", daemon=False)
-            handle = self._last_started = Handle(future, self._control)
-        if request.copied:
-            handle._ends_within(None, request.copied)
+        copied: Future[None] | None = Future() if snapshot else None
+        with self._sides_lock:
+            request = RunRequest(bool(verify), bool(full), self._read_sides(), started=True, copied=copied)
+            if not request.fault:
+                self._note_buffers(request)
+            run = partial(self._run_after, self._last_started, request, self._streams(own_stream=True))
+            # The thread is no daemon, so a process that exits finishes its run first.
+            handle = self._last_started = Handle(in_thread(run, "run", daemon=False), self._control)
+        if copied:
+            handle._ends_within(None, copied)
         return handle
+
+    def _run_after(self, earlier: Handle | None, request: RunRequest, streams: list[tuple[Any, Any]]) -> TransferStats:
+        if earlier:
+            earlier._ends_within(None)
+        return self._run(request, streams)
 
     def _note_buffers(self, request: RunRequest) -> None:
         """Notes what the source holds, and where the target's model has its memory, before the caller goes on."""
@@ -283,13 +292,11 @@ class Transfer:
         """Reads them, and binds what has moved. Returns the fault, if any, for the run to put to all processes."""
         self._check_usable()
         try:
-            with self._read_lock:
-                sides, memory = self._sides, self._holdings.memory
-                for live in sides:
-                    live.read()
-                moved = memory.source.has_moved() or memory.target.has_moved()
-            if moved:
-                self._bind(sides)
+            for live in self._sides:
+                live.read()
+            memory = self._holdings.memory
+            if self._half_bound or memory.source.has_moved() or memory.target.has_moved():
+                self._bind(self._sides)
         except Exception as error:
             self._check_usable()
             return fault_of(error)[1]
@@ -351,8 +358,7 @@ class Transfer:
 
     def close(self) -> None:
         """Waits for the runs that were started, and frees the staging and the connections. It needs no peer."""
-        if self._last_started:
-            self._last_started._ends_within(None)
+        self._wait_for_started_runs()
         with self._lock:
             self._unusable = TransferError("the transfer is closed")
             self._release()

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import random
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -13,7 +14,9 @@ import torch.distributed as dist
 
 import affinec
 from affinec.cluster.control import Control
+from affinec.runtime import runner
 from affinec.runtime.fingerprints import Fingerprints
+from affinec.runtime.handle import Handle
 from tests.launch import launch
 
 SPEC = """
@@ -142,23 +145,68 @@ def test_every_run_is_right_or_raises_whatever_is_written_whenever():
     assert min(outcomes["right", False], outcomes["right", True], outcomes["raised", True]) >= 20, outcomes
 
 
-def one_tensor():
-    text = "tensor w : f32[4]\nlayout a on mesh(r = 1) { w = w }\nlayout b on mesh(r = 1) { w = w }\nreshard a -> b"
-    return affinec.compile(affinec.parse(text))
+def one_tensor(shape="4", target="w = w"):
+    layouts = f"layout a on mesh(r = 1) {{ w = w }}\nlayout b on mesh(r = 1) {{\n{target}\n}}"
+    return affinec.compile(affinec.parse(f"tensor w : f32[{shape}]\n{layouts}\nreshard a -> b"))
 
 
-@pytest.mark.parametrize("moments", list(itertools.combinations(range(6), 2)), ids=str)
-def test_a_write_that_is_undone_again_is_never_delivered(moments):
+def test_a_write_that_is_undone_again_is_never_delivered():
     """As when averaged weights are swapped in for an evaluation."""
-    source, target = {"w": torch.ones(4)}, {"w": torch.zeros(4)}
+    source, target, outcomes = {"w": torch.ones(4)}, {"w": torch.zeros(4)}, set()
+    with affinec.prepare(one_tensor(), source, target) as transfer:
+        for written, undone in itertools.combinations(range(6), 2):
+            source["w"].fill_(1), target["w"].zero_()
+            with at_moment(written, lambda: source["w"].add_(1)), at_moment(undone, lambda: source["w"].sub_(1)):
+                try:
+                    transfer.start().wait()
+                    outcomes.add(tuple(target["w"].tolist()))
+                except affinec.TransferError as error:
+                    assert "wait for the run first" in str(error)
+                    outcomes.add("raised")
+    assert outcomes == {(1, 1, 1, 1), "raised"}
+
+
+def test_scales_are_never_those_of_a_write_that_is_undone_while_the_run_waits():
+    program = one_tensor("2, 4", "q = quantize(w, [2, 4])\ns = scales(w, [2, 4])")
+    source = {"w": torch.full([2, 4], 448.0)}
+    target = {"q": torch.zeros(2, 4, dtype=torch.float8_e4m3fn), "s": torch.zeros(1, 1)}
+    agree_to_start = runner.agree_to_start
+
+    def undo_and_agree(*arguments):
+        source["w"].fill_(448)
+        return agree_to_start(*arguments)
+
+    with affinec.prepare(program, source, target) as transfer:
+        with (
+            at_moment(0, lambda: source["w"].fill_(1)),
+            mock.patch.object(runner, "agree_to_start", undo_and_agree),
+            pytest.raises(affinec.TransferError, match="`w` was written after `start`"),
+        ):
+            transfer.start().wait()
+        transfer.start().wait()
+    assert torch.equal(target["q"].float() * target["s"], source["w"])
+
+
+def test_neither_rebind_nor_run_overtakes_a_queued_run():
+    first, second, ends_within = {"w": torch.zeros(4)}, {"w": torch.zeros(4)}, Handle._ends_within
+
+    def slow_to_wake(*arguments):
+        time.sleep(0.1 if threading.current_thread().name == "affinec-run" else 0)
+        return ends_within(*arguments)
+
     with (
-        affinec.prepare(one_tensor(), source, target) as transfer,
-        at_moment(moments[0], lambda: source["w"].add_(1)),
-        at_moment(moments[1], lambda: source["w"].sub_(1)),
-        contextlib.suppress(affinec.TransferError),
+        affinec.prepare(one_tensor(), {"w": torch.ones(4)}, first) as transfer,
+        mock.patch.object(Handle, "_ends_within", slow_to_wake),
     ):
         transfer.start().wait()
-        assert target["w"].tolist() == [1] * 4
+        queued = transfer.start()
+        transfer.run()
+        assert queued.done()
+        first["w"].zero_()
+        queued = transfer.start()
+        transfer.rebind(target=second)
+        queued.wait()
+    assert first["w"].all() and not second["w"].any()
 
 
 def test_memory_that_is_freed_or_left_while_a_run_waits_is_an_error():

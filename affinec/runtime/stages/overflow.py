@@ -60,6 +60,7 @@ class OverflowCheck:
     def bind(self, holdings: Holdings) -> None:
         parts = list(self._narrowed(holdings))
         self._names = [name for name, *_ in parts]
+        self.reads_source = bool(parts)
         if not parts:
             return
         _, numbers, factors, blocks = zip(*parts, strict=True)
@@ -78,7 +79,7 @@ class OverflowCheck:
         self._maxima = self._device.engine.bind_blocks(maxima, ints([0, len(rows)]), BlockWork.MAXIMA)
 
     def run(self, ready: bool) -> str | None:
-        if not ready or not self._names:
+        if not ready or not self.reads_source:
             return None
         device, peaks = self._device, np.zeros(len(self._names), np.float32)
         wait_for_gpus(self._control, [device])

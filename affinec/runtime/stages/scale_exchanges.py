@@ -65,6 +65,8 @@ class _SmallTransfer:
 class ScaleExchanges:
     """The `Stage` of a transfer that quantizes or dequantizes."""
 
+    reads_source = True
+
     def __init__(self, stage: ScaleStage, holdings: Holdings, wiring: Wiring, main: Connection) -> None:
         device, self._wait_for_gpus = wiring.devices[0], partial(wait_for_gpus, main.control, wiring.gpus)
         self._stage, self._control, (_, fetch, share, _) = stage, main.control, stage.programs

@@ -4,6 +4,7 @@ import collections
 import gc
 import random
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -94,6 +95,22 @@ def test_an_alias_in_the_place_of_a_target_has_its_counter_raised_too():
         target["w"] = first.data
         transfer.run()
     assert target["w"]._version > 0 and first._version > 0
+
+
+def test_a_rebind_that_fails_midway_leaves_no_table_on_the_refused_buffers():
+    source, target = {"w": weight()}, {"w": weight().half()}
+    with affinec.prepare_state_dicts(source, target) as transfer:
+        with (
+            mock.patch.object(transfer._wiring, "bind", side_effect=TransferError("no staging")),
+            pytest.raises(TransferError, match="no staging"),
+        ):
+            transfer.rebind(source=(refused := {"w": weight()}))
+        source["w"].fill_(1e5)
+        with pytest.raises(TransferError, match="`w` has the value 100000"):
+            transfer.run()
+        source["w"].fill_(1), refused["w"].fill_(1e5)
+        transfer.run()
+    assert target["w"].eq(1).all()
 
 
 def test_a_cycle_through_a_buffer_is_collected():
