@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import gc
+import json
 import math
 import multiprocessing
 import os
@@ -261,6 +262,27 @@ def llama_405b() -> Iterator[Result]:
     yield Result("llama-405b, program file", f"{size:.2f} MB", goal="10 MB", met=size < 10)
 
 
+def deepseek_v3() -> Iterator[Result]:
+    """Whole commands, from FSDP in bf16 to vLLM in FP8."""
+    run = partial(subprocess.run, check=True, capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as folder:
+        sides = {}
+        for experts in (26, 256, 2560):
+            config, spec = Path(folder, f"{experts}.json"), Path(folder, f"{experts}.shard")
+            config.write_text(json.dumps(workloads.DEEPSEEK_V3 | {"n_routed_experts": experts}))
+            presets = "--from", "fsdp:dp=8", "--to", "vllm:tp=4"
+            sides[f"spec {experts}"] = partial(run, [sys.executable, "-m", "affinec", "spec", config, *presets])
+            sides[f"check {experts}"] = partial(run, [sys.executable, "-m", "affinec", "check", spec])
+            spec.write_text(sides[f"spec {experts}"]().stdout)
+        require("45,395 tensors" in sides["check 256"]().stdout, "the tensors")
+        seconds = medians(sides, 3, warmups=0)
+    for command in ("spec", "check"):
+        for experts, tenth in ((256, 26), (2560, 256)):
+            now, before = (seconds[f"{command} {count}"] for count in (experts, tenth))
+            name, beside = f"deepseek-v3, affinec {command}, {experts:,} experts", f"{duration(before)} for a tenth"
+            yield Result(name, duration(now), beside, f"{now / before:.1f}x", "3x", now <= 3 * before)
+
+
 def start_up() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder:
         spec, program = Path(folder, "small.shard"), Path(folder, "small.aprog")
@@ -281,6 +303,7 @@ ROWS = {
     "strided": strided,
     "llama-70b": llama_70b,
     "llama-405b": llama_405b,
+    "deepseek-v3": deepseek_v3,
     "start-up": start_up,
 }
 

@@ -24,6 +24,16 @@ class Llama(NamedTuple):
 LLAMA_70B = Llama(80, 8192, 28672, 1024, 128256, trainers=64, replicas=2)
 LLAMA_405B = Llama(126, 16384, 53248, 1024, 128256, trainers=1024, replicas=64)
 
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "dtype": "bfloat16",
+    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+}
+DEEPSEEK_V3 |= {"vocab_size": 129280, "hidden_size": 7168, "num_hidden_layers": 61, "num_attention_heads": 128}
+DEEPSEEK_V3 |= {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+DEEPSEEK_V3 |= {"v_head_dim": 128, "first_k_dense_replace": 3, "intermediate_size": 18432}
+DEEPSEEK_V3 |= {"n_routed_experts": 256, "moe_intermediate_size": 2048}
+
 SMALL_SPEC = """
 tensor gate : bf16[4096, 1024]
 tensor up : bf16[4096, 1024]

@@ -1,6 +1,9 @@
 """Proves that every buffer of a layout is filled exactly once."""
 
 import math
+from collections.abc import Hashable
+from dataclasses import replace
+from operator import attrgetter
 from typing import NoReturn
 
 import numpy as np
@@ -14,17 +17,21 @@ from affinec.geometry.meter import Meter
 from affinec.geometry.radix import choose_weights, digits_of, to_boxes
 from affinec.ir.layout import LOCAL, Buffer, LayoutIR
 
+_PLACE = attrgetter("pieces.key", "base")
+
+
+def distinct_buffers(layout: LayoutIR) -> LayoutIR:
+    """The layout with only the first buffer of each geometry."""
+    first: dict[Hashable, Buffer] = {}
+    for buffer in layout.buffers:
+        first.setdefault((id(buffer.shapes), buffer.padding and buffer.padding.key, *map(_PLACE, buffer.parts)), buffer)
+    return replace(layout, buffers=tuple(first.values()))
+
 
 def check_fill(layout: LayoutIR, meter: Meter) -> None:
-    """Each distinct geometry is checked once."""
-    seen = set()
     for buffer in layout.buffers:
-        pieces = [(part.pieces.key, part.base) for part in buffer.parts]
-        key = (id(buffer.shapes), buffer.padding and buffer.padding.key, *pieces)
-        if key not in seen:
-            seen.add(key)
-            meter.subject = f"buffer `{buffer.name}`"
-            _check_buffer(layout, buffer, meter)
+        meter.subject = f"buffer `{buffer.name}`"
+        _check_buffer(layout, buffer, meter)
 
 
 def _check_buffer(layout: LayoutIR, buffer: Buffer, meter: Meter) -> None:

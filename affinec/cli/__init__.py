@@ -3,6 +3,7 @@
 A command's module imports little at its top, and only the module of the command that runs is loaded.
 """
 
+import atexit
 import gc
 import os
 import sys
@@ -35,10 +36,12 @@ def _format_warning(message: object, *_where: object, **_line: object) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
-        # The process is ours. A large spec makes millions of objects that stay alive, so collect seldom.
-        gc.set_threshold(1_000_000)
-        warnings.formatwarning = _format_warning
         arguments = sys.argv[1:]
+        # The process is ours. A large spec makes millions of objects that stay alive, so collect seldom: in a command
+        # that only compiles never, and not at the end.
+        gc.set_threshold(0 if arguments[:1] in (["check"], ["compile"], ["inspect"], ["spec"]) else 1_000_000)
+        atexit.register(gc.freeze)
+        warnings.formatwarning = _format_warning
     # Typer's boxed help shows a flag as if it took a value, so the help is plain.
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True, rich_markup_mode=None)
     app.callback()(_root)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,20 +23,13 @@ def command(
 ) -> None:
     """Print the spec that takes a model from one preset to another."""
     from affinec.api.layout import parse
-    from affinec.checkpoint.decide.layouts import tensors_in
     from affinec.files.model_config import CONFIG, read_config
-    from affinec.formats.registry import format_of, open_checkpoint
     from affinec.layouts.presets.specs import Preset, hiding_preset_lines, spec_text
 
     presets = Preset.parse(source), Preset.parse(target)
-    tensors = None
-    if local_path(model).is_dir() and format_of(model):
-        checkpoint = open_checkpoint(model)
-        # The buffers of a format with a preset are not the tensors, so the config has to tell those.
-        if checkpoint.layout or (checkpoint.ranks == [0] and not checkpoint.preset):
-            tensors = tensors_in(checkpoint)
-            if not any(preset.depends_on_order for preset in presets):
-                tensors = {name: tensors[name] for name in sorted(tensors, key=_counting)}
+    tensors = _stored_tensors(model) if local_path(model).is_dir() else None
+    if tensors and not any(preset.depends_on_order for preset in presets):
+        tensors = {name: tensors[name] for name in sorted(tensors, key=_counting)}
     config = read_config(model) if tensors is None or (model / CONFIG).exists() else {}
     text = spec_text(config, *presets, tensors, dtype)
     with hiding_preset_lines():
@@ -45,6 +38,17 @@ def command(
         print(text, end="")
     else:
         _unpack(text, local_path(unpack))
+
+
+def _stored_tensors(folder: Path) -> dict[str, Any] | None:
+    from affinec.checkpoint.decide.layouts import tensors_in
+    from affinec.formats.registry import format_of, open_checkpoint
+
+    if not format_of(folder):
+        return None
+    checkpoint = open_checkpoint(folder)
+    # The buffers of a format with a preset are not the tensors, so the config has to tell those.
+    return tensors_in(checkpoint) if checkpoint.layout or (checkpoint.ranks == [0] and not checkpoint.preset) else None
 
 
 def _counting(name: str) -> str:

@@ -1,7 +1,8 @@
 """Small operations on int64 columns that every array stage shares."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,11 @@ def all_in_row(table: Bools) -> Bools:
 def dense_ranks(key: Ints) -> Ints:
     """Numbers the distinct values from 0, in ascending order."""
     return np.unique(key, return_inverse=True)[1]
+
+
+def numbered(keys: Iterable[Hashable]) -> Ints:
+    """For each of some Python values, the place of the first that equals it."""
+    return np.fromiter(map(dict[Hashable, int]().setdefault, keys, count()), np.int64)
 
 
 def sort_key(columns: Sequence[NDArray[Any]]) -> Ints:

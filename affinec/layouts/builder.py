@@ -119,6 +119,11 @@ class Sharding(NamedTuple):
     padding: Pieces | None = None
     numels: Iterable[tuple[int, int]] = ()  # as in `Shard`
 
+    def buffer(self, dtype: DType | None, span: Span | None, name: str, *tensors: str) -> Buffer:
+        """`tensors` names the tensor in each slot."""
+        parts = [Part(tensors[slot], pieces, base, scale, partial) for slot, pieces, base, scale, partial in self.parts]
+        return Buffer(name, dtype, self.spread, self.shapes, tuple(parts), self.padding, span)
+
 
 class LayoutBuilder:
     """Takes buffers one by one. After `finish` it can build another layout of the same tensors."""
@@ -178,31 +183,40 @@ class LayoutBuilder:
             self._interned[key] = Pieces(ints(variants), blocks)
         return self._interned[key]
 
-    def _holder_mask(self, name: str) -> int:
-        holders = self._holders.get(name, 0)
+    def _holder_mask(self, holders: Spread | int) -> int:
         return self._mask(holders) if isinstance(holders, Spread) else holders
 
     def first_holder(self, name: str, spread: Spread) -> int | None:
         """The lowest of these ranks that has a buffer of this name already."""
-        both = self._holder_mask(name) & self._mask(spread) if name in self._holders else 0
+        both = self._holder_mask(self._holders[name]) & self._mask(spread) if name in self._holders else 0
         return (both & -both).bit_length() - 1 if both else None
 
     def add(
         self, name: str, dtype: DType | None, sharding: Sharding, tensors: Sequence[str], span: Span | None = None
     ) -> None:
         """Adds a buffer. `tensors` names the tensor in each slot."""
-        spread, shapes, parts, padding, numels = sharding
-        for slot, numel in numels:
+        for slot, numel in sharding.numels:
             if tensors[slot] not in self.tensors or self.tensors[tensors[slot]].numel != numel:
                 raise InvalidMapError(f"buffer `{name}` needs a tensor `{tensors[slot]}` of {numel} elements")
-        known = name in self._holders
-        if known and (rank := self.first_holder(name, spread)) is not None:
-            first = next(b for b in self.buffers if b.name == name and b.spread.variant_of(rank) is not None)
-            labels = labelled(span) + labelled(first.span, "first declared here")
-            raise SpecError(f"buffer `{name}` is declared twice", labels)
-        self._holders[name] = self._holder_mask(name) | self._mask(spread) if known else spread
-        named = [Part(tensors[slot], pieces, base, scale, partial) for slot, pieces, base, scale, partial in parts]
-        self.buffers.append(Buffer(name, dtype, spread, shapes, tuple(named), padding, span))
+        self.extend([sharding.buffer(dtype, span, name, *tensors)])
+
+    def extend(self, buffers: Sequence[Buffer]) -> None:
+        """Adds all of some buffers, or none."""
+        holders: dict[str, Spread | int] = {}
+        for buffer in buffers:
+            name, spread = buffer.name, buffer.spread
+            if (known := holders.get(name) or self._holders.get(name)) is None:
+                holders[name] = spread
+            elif both := self._holder_mask(known) & self._mask(spread):
+                first = next(
+                    b for b in (*self.buffers, *buffers) if b.name == name and self._mask(b.spread) & both & -both
+                )
+                labels = labelled(buffer.span) + labelled(first.span, "first declared here")
+                raise SpecError(f"buffer `{name}` is declared twice", labels)
+            else:
+                holders[name] = self._holder_mask(known) | self._mask(spread)
+        self._holders |= holders
+        self.buffers += buffers
 
     def finish(
         self, name: str, mesh: tuple[tuple[str, int], ...] | None = None, processes: Iterable[int] | None = None

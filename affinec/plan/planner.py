@@ -1,18 +1,16 @@
 """Checks a source against a target and plans the copies, once for each distinct geometry."""
 
 import dataclasses
-import fnmatch
-import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from affinec.check.fill import check_fill
+from affinec.check.fill import check_fill, distinct_buffers
 from affinec.check.holders import Use, check_coverage, find_holders, uses_of
 from affinec.check.witness import describe_ranks
 from affinec.errors import InvalidMapError, expect, labelled, suggest
-from affinec.geometry.columns import distinct_runs, ints
+from affinec.geometry.columns import distinct_runs
 from affinec.geometry.fold import stack_runs
 from affinec.geometry.meter import Meter, within_memory
 from affinec.ir.budget import PlanBudget
@@ -20,6 +18,7 @@ from affinec.ir.dtypes import FLOAT_BITS
 from affinec.ir.layout import LOGICAL, LayoutIR, Part, Pieces, Tensor
 from affinec.ir.plan import Batch, Plan, Storage, Template
 from affinec.plan.addends import addend_groups
+from affinec.plan.alike import AlikeTensors
 from affinec.plan.forms import check_forms
 from affinec.plan.readings import Readings
 from affinec.plan.regions import build_template
@@ -29,7 +28,8 @@ _SHORTEST_RUN = 32
 
 class CheckedLayouts(NamedTuple):
     given: tuple[LayoutIR, LayoutIR]  # the source and the target, as the plan keeps them
-    stacked: tuple[LayoutIR, LayoutIR]  # the same with fewer pieces, to plan from
+    alike: AlikeTensors
+    examples: tuple[LayoutIR, LayoutIR]  # those of `alike` with fewer pieces, to plan from
     meter: Meter
 
 
@@ -37,8 +37,8 @@ class _Batched(NamedTuple):
     """A batch while tensors join it."""
 
     template: Template
-    tensors: list[int]
-    uses: list[Use]  # tensor after tensor
+    examples: list[Tensor]
+    uses: list[Use]  # example after example
 
 
 @within_memory("planning")
@@ -57,65 +57,55 @@ def check_layouts(source: LayoutIR, target: LayoutIR, limits: PlanBudget | None)
     expect("limits", limits, PlanBudget | None, "a PlanBudget")
     limits = limits or PlanBudget()
     meter = Meter(limits.max_pair_checks, limits.max_pieces)
-    _check_tensors(source, target)
-    source, target = _typed_like(source, target), _typed_like(target, source)
-    stacked = _stacked(source, meter), _stacked(target, meter)
-    for layout in stacked:
-        check_fill(layout, meter)
-    return CheckedLayouts((source, target), stacked, meter)
+    alike = AlikeTensors(source, target)
+    _check_tensors(alike.source, alike.target, source.tensors)
+    if any(tensor.dtype is None for layout in (alike.source, alike.target) for tensor in layout.tensors.values()):
+        source, target = _typed_like(source, target), _typed_like(target, source)
+        alike = AlikeTensors(source, target)
+    stacked: dict[Pieces, Pieces] = {}
+    examples = _stacked(alike.source, stacked, meter), _stacked(alike.target, stacked, meter)
+    for layout in (source, target):
+        check_fill(_stacked(distinct_buffers(layout), stacked, meter), meter)
+    return CheckedLayouts((source, target), alike, examples, meter)
 
 
 def plan_regions(checked: CheckedLayouts) -> Plan:
     """Makes a template for each distinct geometry, and a batch of the tensors that have it on the same ranks."""
-    given, (source, target), meter = checked
+    given, alike, (source, target), meter = checked
     held, needed = uses_of(source, 0), uses_of(target, len(source.buffers))
-    drops = re.compile("|".join(map(fnmatch.translate, target.drops)) or "(?!)")
     computed, settled = set[str](), set[str]()
     if source.is_quantized or target.is_quantized:
         readings = Readings(source, target, meter)
-        settled = check_forms({**source.tensors, **target.tensors}, held, needed, drops, meter)
+        settled = check_forms({**source.tensors, **target.tensors}, held, needed, alike.drops, meter)
         computed = {name for name in readings.of if name in target.tensors}
         held |= {name: readings.uses(target.tensors[name]) for name in computed}
-    numbers = {name: number for number, name in enumerate(target.tensors)}
+
     templates: dict[Hashable, Template | None] = {}
     batches: dict[Hashable, _Batched] = {}
-
-    def batch_of(tensor: Tensor, uses: list[Use], sources: int, dropped: bool, is_computed: bool) -> _Batched | None:
+    for name, tensor in {**source.tensors, **target.tensors}.items():
+        uses, sources = held.get(name, []) + needed.get(name, []), len(held.get(name, []))
+        dropped = name in settled or alike.drops.match(tensor.base) is not None
         stored = ((u.part.pieces.key, u.buffer.dtype, u.part.scale.as_integer_ratio(), u.part.partial) for u in uses)
-        geometry = (tensor.numel, tensor.dtype, dropped, sources, is_computed, *stored)
-        if geometry not in templates:
-            storages = _storages(source, uses, sources if is_computed else 0)
-            templates[geometry] = (
-                _plan_geometry(source, tensor, uses, storages, sources, dropped, meter) if uses else None
-            )
-        if (template := templates[geometry]) is None:
-            return None
-        key = (template, *(use.buffer.spread.key for use in uses))
-        if key not in batches:
+        geometry = (tensor.numel, tensor.dtype, dropped, sources, name in computed, *stored)
+        if uses and geometry not in templates:
+            storages = _storages(source, uses, sources if name in computed else 0)
+            templates[geometry] = _plan_geometry(source, tensor, uses, storages, sources, dropped, meter)
+        if (template := templates.get(geometry)) is None:
+            continue
+        if (key := (template, *(use.buffer.spread.key for use in uses))) not in batches:
             _check_addends(source, tensor, uses, template)
             batches[key] = _Batched(template, [], [])
-        return batches[key]
-
-    # Most tensors are made of the very same objects as an earlier one, which is quicker to tell than equal geometry.
-    by_objects: dict[Hashable, _Batched | None] = {}
-    for name, tensor in {**source.tensors, **target.tensors}.items():
-        sources = held.get(name, [])
-        uses = sources + needed.get(name, [])
-        dropped = name in settled or (bool(target.drops) and drops.match(tensor.base) is not None)
-        facts = len(sources), dropped, name in computed
-        stored = [(part.pieces, buffer.dtype, id(part.scale), part.partial, buffer.spread) for _, buffer, part in uses]
-        objects = (tensor.shape, tensor.dtype, facts, *stored)
-        if (batch := by_objects.get(objects)) is None:
-            batch = by_objects[objects] = batch_of(tensor, uses, *facts)
-        if batch is not None:
-            batch.tensors.append(numbers[name])
-            batch.uses.extend(uses)
-    return Plan(*given, tuple(_batch(*batch) for batch in batches.values()))
+        batches[key].examples.append(tensor)
+        batches[key].uses.extend(uses)
+    by_first_tensor = dict(_batch(alike, *batch) for batch in batches.values())
+    return Plan(*given, tuple(by_first_tensor[first] for first in sorted(by_first_tensor)))
 
 
-def _stacked(layout: LayoutIR, meter: Meter) -> LayoutIR:
-    """The same layout, with pieces that are listed one by one at a constant step as one strided piece."""
-    stacked: dict[Pieces, Pieces] = {}
+def _stacked(layout: LayoutIR, stacked: dict[Pieces, Pieces], meter: Meter) -> LayoutIR:
+    """The same layout, with pieces that are listed one by one at a constant step as one strided piece.
+
+    `stacked` remembers them.
+    """
     for buffer in layout.buffers:
         for tensor, pieces, _, _, _ in buffer.parts:
             if pieces not in stacked:
@@ -141,22 +131,20 @@ def _stacked_pieces(pieces: Pieces, meter: Meter) -> Pieces:
     return Pieces(pieces.variant[rows], blocks) if pays else pieces
 
 
-def _batch(template: Template, tensors: list[int], uses: list[Use]) -> Batch:
-    order = np.argsort(tensors)
-    buffers = ints([use.number for use in uses]).reshape(len(tensors), -1)
-    bases = ints([use.part.base for use in uses]).reshape(len(tensors), -1)
-    return Batch(template, ints(tensors)[order], buffers[order], bases[order])
+def _batch(alike: AlikeTensors, template: Template, examples: list[Tensor], uses: list[Use]) -> tuple[int, Batch]:
+    first, tensors, buffers, bases = alike.all_like([tensor.name for tensor in examples], uses)
+    if (derived := examples[0].derived) and derived.is_scales:  # scales that are computed lie in no buffer
+        bases[:, [storage.computed for storage in template.storages]] = 0
+    return first, Batch(template, tensors, buffers, bases)
 
 
-def _check_tensors(source: LayoutIR, target: LayoutIR) -> None:
-    if source.tensors is target.tensors:
-        return
+def _check_tensors(source: LayoutIR, target: LayoutIR, all_names: Iterable[str]) -> None:
     for name, tensor in target.tensors.items():
         other = source.tensors.get(name)
         if other is None:
             parts = (part for buffer in target.buffers for part in buffer.parts)
             if tensor.base not in source.tensors and tensor.numel and any(part.tensor == name for part in parts):
-                hint = suggest(tensor.base, source.tensors)
+                hint = suggest(tensor.base, all_names)
                 raise InvalidMapError(f"the source has no tensor `{tensor.base}`", help=hint)
         elif other.shape != tensor.shape:
             shapes = f"{list(other.shape)} in the source and {list(tensor.shape)} in the target"

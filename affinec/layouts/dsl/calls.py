@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from affinec.errors import InvalidMapError, SpecError, option, suggest
 from affinec.ir.dtypes import FLOAT_BITS
-from affinec.ir.layout import MAX_BYTES, quantized_forms
-from affinec.ir.quantization import BlockQuantization
+from affinec.ir.layout import MAX_BYTES, Tensor, quantized_forms
+from affinec.ir.quantization import BlockQuantization, Derivation
 from affinec.layouts.dsl.algebra import Slots
 from affinec.layouts.dsl.config import ConfigUse, ModelConfig, config_value, from_json
 from affinec.layouts.dsl.expressions import Expressions
 from affinec.layouts.dsl.hints import LIBRARIES, how_to_write
 from affinec.layouts.dsl.limits import check_list
+from affinec.layouts.dsl.loops import example, kind_of
 from affinec.layouts.dsl.ranks import sample
 from affinec.layouts.dsl.strings import STRING_METHODS
 from affinec.layouts.dsl.syntax import Node
@@ -97,7 +98,7 @@ class Calls(Expressions):
         if owner.value in LIBRARIES and owner.value not in self.scope | self.params | self.catalog.views:
             raise SpecError(f"there is no `{owner.value}.{name.value}`", help=how_to_write(name.value, self.usages))
         text, method = self.evaluate(owner), STRING_METHODS.get(name.value)
-        if type(text) is not str or method is None:
+        if kind_of(text) is not str or method is None:
             hint = how_to_write(name.value, self.usages)
             if type(text) is str and (hasattr(str, name.value) or not hint.startswith("write")):
                 hint = f"a string has {', '.join(STRING_METHODS)}"
@@ -111,11 +112,12 @@ class Calls(Expressions):
             raise SpecError(f"`{name.value}` cannot take {_counted(len(nodes))}", help=hint)
         arguments = [self.evaluate(argument) for argument in nodes]
         for value, kinds, argument in zip(arguments, method.arguments, nodes, strict=True):
-            self.expect(value, kinds, "a string" if str in kinds else "a list", argument)
+            self.expect_each(value, kinds, "a string" if str in kinds else "a list", argument)
             for item in value if type(value) is tuple else ():
                 self.expect(item, (str,), "strings in this list", argument)
-        self.meter.spend(len(text) // 16 + sum(map(len, arguments)) // 4)
-        return method.function(text, *arguments)
+        self.meter.spend(sum(len(example(each)) for each in (text, *arguments)) // 16 * self.loops.weight)
+        result = self.loops.map(method.function, text, *arguments)
+        return self.loops.map(int, result) if kind_of(result) is bool else result
 
     def call_builtin(self, node: Node) -> Any:
         name, arguments = node.children[0], node.children[1:]
@@ -188,8 +190,10 @@ class Calls(Expressions):
         self.meter.spend(3 * sum(map(len, lists)))
         return tuple(zip(*lists, strict=True))
 
-    def _call_int(self, node: Node) -> int:
-        text = self.string(node)
+    def _call_int(self, node: Node) -> Any:
+        return self.loops.map(self._integer_in, self.expect_each(self.evaluate(node), (str,), "a string", node), node)
+
+    def _integer_in(self, text: str, node: Node) -> int:
         if not re.fullmatch("-?[0-9]{1,70}", text):
             raise SpecError(f"{self.describe(text)} is not an integer", node.at())
         return int(text)
@@ -217,7 +221,10 @@ class Calls(Expressions):
         return self.evaluate(default) if value is None else value
 
     def _call_tensors(self, pattern: Node) -> tuple[View, ...]:
-        return self.catalog.matching(self.string(pattern))
+        self.catalog.searches += 1
+        return self.loops.map(
+            self.catalog.matching, self.expect_each(self.evaluate(pattern), (str,), "a string", pattern)
+        )
 
     def _rearrange(self, operation: Any, view: Node, numbers: Node) -> View:
         return self.derive(self.view(view), operation, *self.sizes(numbers))
@@ -235,6 +242,7 @@ class Calls(Expressions):
             for tensors in dict.fromkeys([view.tensors for view in views])
         }
         self.meter.spend(sum(len(view.tensors) for view in views))
+        self.loops.require_distinct(numbers)
         return tuple([slots[view.tensors] for view in views]), tuple(numbers)
 
     def _join(self, operation: Any, parts: Node, axis: Node) -> View:
@@ -262,7 +270,9 @@ class Calls(Expressions):
         view, first, sizes, steps = self.view(tensor), self.integer(offset), self.sizes(shape), self.sizes(strides)
         if len(sizes) != len(steps):
             raise SpecError(f"a shape of {len(sizes)} axes needs as many strides, not {len(steps)}", strides.at())
-        numel = self.catalog.tensors[view.tensors[0]].numel
+        if example(view.tensors[0]) not in self.catalog.views:  # a derived tensor, which may not be declared yet
+            self.loops.require_none()
+        numel = self.uniform(self.loops.map(lambda name: self.catalog.tensors[name].numel, view.tensors[0]))
         return self.derive(view, self.algebra.strided, numel, first, *sizes, *steps)
 
     def _call_place(self, part: Node, origin: Node) -> Place:
@@ -298,15 +308,18 @@ class Calls(Expressions):
         if wanted is NONE:
             return whole
         result = self.derive(whole, self.algebra.cast, wanted.dtype)
-        result.is_cast_tensor = self.catalog.name_of(whole) is not None
+        result.is_cast_tensor = whole.is_tensor
         return result
 
     def _quantized(self, scales: bool, whole: Node, block: Node, rounding: Node | None = None) -> View:
         view, sizes = self.view(whole), self.sizes(block)
-        if self.catalog.name_of(view) is None and not view.is_cast_tensor:
+        if not view.is_tensor and not view.is_cast_tensor:
             message = "only a whole tensor, or a `cast` of one, has blocks to quantize"
             raise SpecError(message, whole.at(), help="take the view afterwards: split(quantize(t, [128, 128]), 0, tp)")
-        tensor, dtype = self.catalog.tensors[view.tensors[0]], sample(view.form).dtype
+        base, declared, dtype = view.tensors[0], self.catalog.tensors, sample(view.form).dtype
+        if view.is_cast_tensor:  # the tensors of a loop's items must also be alike before the cast
+            self.uniform(self.loops.map(lambda name: str(declared[name].dtype), base))
+        tensor = declared[example(base)]
         if dtype not in FLOAT_BITS or len(tensor.shape) < 2:
             found = f"`{tensor.name}` is {dtype}{shape_text(map(self.given, tensor.shape))}"
             raise SpecError(f"only a floating tensor of two axes or more can be quantized, and {found}", whole.at())
@@ -316,14 +329,20 @@ class Calls(Expressions):
         word = self.evaluate(rounding) if rounding else NONE
         if rounding and word is not NONE and word != "power_of_two":
             raise SpecError(f'expected "power_of_two" or None, found {self.describe(word)}', rounding.at())
-        known = tensor._replace(shape=tuple(map(self.given, tensor.shape)))
-        derived = quantized_forms(known, BlockQuantization((steps[0], steps[1]), dtype, word is not NONE))[scales]
+        quantization = BlockQuantization((steps[0], steps[1]), dtype, word is not NONE)
+        form = quantized_forms(Tensor("{}", tensor.dtype, tuple(map(self.given, tensor.shape))), quantization)[scales]
         # The shape is made again from the sizes as they were evaluated, which may be formulas.
         counts = (
             self.ranks.narrowed(self.apply("ceildiv", *pair)) for pair in zip(tensor.shape[-2:], sizes, strict=True)
         )
         shape = (*tensor.shape[:-2], *counts) if scales else tensor.shape
-        return self.catalog.derive(derived._replace(shape=shape), self.algebra.whole)
+        name = self.loops.map(form.name.format, base)
+
+        def derived(name: str, base: str) -> Tensor:
+            return Tensor(name, form.dtype, shape, declared[base].span, Derivation(base, quantization, scales))
+
+        self.declare(derived, name, base)
+        return View(self.algebra.whole(derived(example(name), tensor.name)), (name,))
 
     def _call_scale(self, view: Node, factor: Node) -> View:
         return self.derive(self.view(view), self.algebra.scale, self.number(self.evaluate(factor), factor))

@@ -1,13 +1,14 @@
 """Evaluates the body of a layout once for all of its ranks, into the buffers of the IR."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from affinec.errors import AffinecError, LimitError, SpecError
-from affinec.ir.layout import LayoutIR
+from affinec.ir.layout import Buffer, LayoutIR
 from affinec.layouts.builder import LayoutBuilder, Shard, Sharding
 from affinec.layouts.dsl.config import ModelConfig
 from affinec.layouts.dsl.forms import Form
@@ -37,9 +38,10 @@ class Evaluator(Statements):
         """Waits for the end of the file, since tensors and drops may be declared after a layout."""
         patterns = tuple(dict.fromkeys(self.drops)) if drops else ()
         span, tensors = header.node.children[0].span, self.catalog.tensors
-        if len(tensors) > len(self.catalog.views):  # a layout has only the derived tensors that it holds
-            held = {part.tensor for buffer in header.buffers for part in buffer.parts}
-            tensors = {name: tensor for name, tensor in tensors.items() if name in held or not tensor.derived}
+        if others := self.catalog.derived.keys() - header.held:  # a layout has only the derived tensors that it holds
+            tensors = dict(tensors)
+            for name in others:
+                del tensors[name]
         return LayoutIR(header.name, header.mesh, header.processes, tensors, tuple(header.buffers), patterns, span)
 
     def run_layout(self, header: DeclaredLayout) -> None:
@@ -53,15 +55,13 @@ class Evaluator(Statements):
             error.args = (error.message,)
             raise
         header.buffers += self._builder.finish(header.name, header.mesh, header.processes).buffers
+        header.held = {part.tensor for buffer in header.buffers for part in buffer.parts}
         self.ranks.current = outer
 
     def require_all_held(self, header: DeclaredLayout, advice: str) -> None:
-        held = {self.catalog.tensors[part.tensor].base for buffer in header.buffers for part in buffer.parts}
-        left = [
-            name
-            for name, tensor in self.catalog.tensors.items()
-            if tensor.base not in held and tensor.numel and not tensor.derived
-        ]
+        bases = {base for name, base in self.catalog.derived.items() if name in header.held}
+        left = [name for name in self.catalog.views if name not in bases and name not in header.held]
+        left = [name for name in left if self.catalog.tensors[name].numel]
         if unknown := [name for name in left if not any(fnmatchcase(name, pattern) for pattern in self.drops)]:
             message = f"`{header.name}` does not know {len(unknown)} of the tensors, such as {', '.join(unknown[:3])}"
             raise SpecError(message, help=advice)
@@ -92,6 +92,8 @@ class Evaluator(Statements):
             return
         # Ranks that were evaluated apart share a buffer again if they differ only in geometry.
         self.meter.spend(len(cases) * view.size)
+        self.loops.require_distinct(text for _, (text, _) in cases)
+        self.loops.require_distinct(tensor for _, (_, value) in cases for tensor in value.tensors)
         alike: dict[tuple[Any, ...], list[tuple[RankSet, Any]]] = {}
         for ranks, (text, value) in cases:
             alike.setdefault((text, *merge_key(value)), []).append((ranks, value.form))
@@ -100,8 +102,6 @@ class Evaluator(Statements):
 
     def _add(self, node: Node, name: str, ranks: RankSet, form: Any, tensors: tuple[str, ...]) -> None:
         """A varying form must be over just `ranks`."""
-        if len(self._builder.buffers) == MAX_BUFFERS:
-            raise LimitError(f"the layout has more than {MAX_BUFFERS:,} distinct buffers, which is the limit")
         spread, forms = (form.partition.spread, form.values) if type(form) is Varying else (ranks.spread, [form])
         if (sharding := self._shardings.get(form)) is None:
             shards = [Shard(each.shape, each.pieces) for each in forms]
@@ -109,6 +109,13 @@ class Evaluator(Statements):
             sharding = self._shardings[form] = self._builder.sharding_by_variant(spread, shards)
         elif sharding.spread is not spread:  # the same form on other ranks
             sharding = sharding._replace(spread=spread)
-        self.meter.spend(10 + 3 * len(sharding.parts))
-        self.ranks.at_fault = self._builder.first_holder(name, spread)  # if there is one, `add` raises
-        self._builder.add(name, forms[0].dtype, sharding, tensors, node.span)
+        self.declare(partial(sharding.buffer, forms[0].dtype, node.span), name, *tensors)
+
+    def commit(self, declared: Sequence[Any]) -> None:
+        super().commit(declared)
+        buffers = [each for each in declared if type(each) is Buffer]
+        if len(self._builder.buffers) + len(buffers) > MAX_BUFFERS:
+            raise LimitError(f"the layout has more than {MAX_BUFFERS:,} distinct buffers, which is the limit")
+        if len(buffers) == 1:  # if there is such a rank, `extend` raises
+            self.ranks.at_fault = self._builder.first_holder(buffers[0].name, buffers[0].spread)
+        self._builder.extend(buffers)

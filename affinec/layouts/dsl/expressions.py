@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
-from operator import call
+from operator import call, contains, eq
 from typing import Any, NamedTuple
 
 from affinec.errors import AffinecError, LimitError, SpecError, suggest
 from affinec.ir.dtypes import FLOAT_BITS
+from affinec.ir.layout import Tensor
 from affinec.layouts.dsl.algebra import Algebra
 from affinec.layouts.dsl.catalog import Catalog
 from affinec.layouts.dsl.hints import CONSTANT_SPELLINGS, NO_SLICES, for_arithmetic, how_to_write
 from affinec.layouts.dsl.limits import MAX_NAME, LoopProgress, StepMeter, check_list
+from affinec.layouts.dsl.loops import ItemsDiffer, Loops, OneAtATime, PerItem, kind_of, listed
 from affinec.layouts.dsl.ranks import Ranks, Varying, sample
 from affinec.layouts.dsl.strings import check_string
 from affinec.layouts.dsl.syntax import Node
@@ -51,9 +53,13 @@ class Expressions:
         """`algebra` replaces the operations on views, for an evaluator whose views never vary by rank."""
         self.meter = StepMeter()
         self.ranks = Ranks(self.meter)
+        self.loops = Loops(self.meter)
         self.catalog = Catalog(self.meter)
         self.algebra: Any = algebra or Algebra(self.meter)
         self.map: Callable[..., Any] = call if algebra else self.ranks.map
+        self.is_compiler = algebra is None  # the others take no short cut
+        self.results: dict[tuple[Any, ...], Any] = {}  # of calls of functions
+        self.layout: Any = None  # the one whose body is running
         self.scope: dict[str, Any] = {}
         self.params: dict[str, Any] = {}
         self._members: dict[int, tuple[Any, ...]] = {}  # by id: a list, the types of its items, and their set
@@ -67,6 +73,9 @@ class Expressions:
             raise
 
     def uniform(self, value: Any) -> Any:
+        """The one value that all current ranks and items have."""
+        if type(value) is PerItem:
+            raise ItemsDiffer.of(value)
         return self.ranks.uniform(value)
 
     def given(self, value: Any) -> Any:
@@ -75,8 +84,7 @@ class Expressions:
 
     def describe(self, value: Any) -> str:
         if isinstance(value, View):
-            name = self.catalog.name_of(value)
-            return f"the tensor `{name}`" if name is not None else "a view"
+            return f"the tensor `{value.name}`" if value.is_tensor else "a view"
         if type(value) is str:
             return f'the string "{value[:80]}"'
         kinds = {tuple: "a list", NoValue: "None", Place: "a `place`", Ratio: "a fraction", TypeValue: "a dtype"}
@@ -85,11 +93,17 @@ class Expressions:
 
     def expect(self, value: Any, kinds: tuple[type, ...], wanted: str, node: Node | None = None) -> Any:
         if type(value) not in kinds and type(sample(value)) not in kinds:
+            if type(value) is PerItem:  # so an operation that does not know of them never gets one
+                raise ItemsDiffer.of(value)
             hint = "`/` makes a fraction; `//` divides integers" if type(sample(value)) is Ratio else ""
             if type(value) is View and str in kinds:
                 hint = NO_SLICES if node and node.kind == "index" else "the name of a tensor is `t.name`"
             raise SpecError(f"expected {wanted}, found {self.describe(value)}", node.at() if node else (), help=hint)
         return value
+
+    def expect_each(self, value: Any, kinds: tuple[type, ...], wanted: str, node: Node | None = None) -> Any:
+        """Like `expect`, but the value may differ by item."""
+        return value if kind_of(value) in kinds else self.expect(value, kinds, wanted, node)
 
     def integer(self, node: Node) -> Any:
         value = self.evaluate(node)
@@ -104,6 +118,8 @@ class Expressions:
 
     def as_view(self, value: Any, node: Node) -> Any:
         """Where a view is expected, a string means the tensor of that name."""
+        if type(value) is PerItem:
+            return self.loops.map(self.as_view, value, node)
         if type(value) is not str:
             return value
         if value not in self.catalog.views:
@@ -114,16 +130,16 @@ class Expressions:
         value = self.evaluate(node)
         return value if type(value) is str else self.expect(value, (str,), "a string", node)
 
-    def name_in(self, value: Any) -> str | None:
+    def name_in(self, value: Any) -> Any:
         """A string itself, or the name of a whole tensor."""
-        return value if type(value) is str else self.catalog.name_of(value) if type(value) is View else None
+        return value.name if type(value) is View else value if kind_of(value) is str else None
 
     def items(self, node: Node, kinds: tuple[type, ...] = (), wanted: str = "") -> tuple[Any, ...]:
         """A list, all of whose items are of `kinds` if those are given."""
         items = self.expect(self.evaluate(node), (tuple,), "a list", node)
         if kinds:
             self.meter.spend(len(items))
-            if View in kinds and str in map(type, items):
+            if View in kinds and not {str, PerItem}.isdisjoint(map(type, items)):
                 places = node.children if node.kind == "list" else [node] * len(items)
                 items = tuple(map(self.as_view, items, places))
             for item in items:
@@ -177,21 +193,25 @@ class Expressions:
             return bool(value)
         if value is NONE:
             return False
+        if type(value) is PerItem:
+            return self.uniform(self.loops.map(truth, value)) == 1
         return self.uniform(self.map(truth, self.expect(value, (*self.integers, Ratio), "a condition", node))) == 1
 
     def holds(self, node: Node) -> bool:
         value = self.evaluate(node)
         return value != 0 if type(value) is int else self.is_true(value, node)
 
-    def text(self, node: Node) -> str:
+    def text(self, node: Node) -> Any:
         """A name, or a string with its holes filled."""
         if node.kind == "NAME":
             return node.value
-        text = node.value[0]
+        parts = [node.value[0]]
         for number, hole in enumerate(node.children, 1):
             value = self.evaluate(hole)
-            text = f"{text}{value if type(value) in (str, int) else self.show(value, hole)}{node.value[number]}"
-        if len(text) > MAX_NAME:
+            shown = value if type(value) in (str, int, PerItem) else self.name_in(value) or self.show(value, hole)
+            parts += shown, node.value[number]
+        text = self.loops.map(("{}" * len(parts)).format, *parts)
+        if max(map(len, listed(text))) > MAX_NAME:
             raise LimitError(f"this string is over the limit of {MAX_NAME:,} characters", node.at())
         return text
 
@@ -205,8 +225,8 @@ class Expressions:
                 text += (", " if text else "") + self.show(item, node, depth + 1)
             self.meter.spend(len(text))
             return f"[{text}]" if depth else text
-        if type(value) is View and (name := self.catalog.name_of(value)) is not None:
-            return name
+        if type(value) is View and value.is_tensor:
+            return self.uniform(value.name)
         if type(value) in (View, Place):
             message = f"{self.describe(value)} has no name to put in a string; only a tensor has"
             raise SpecError(message, node.at(), help=NO_SLICES if node.kind == "index" else "")
@@ -215,7 +235,7 @@ class Expressions:
     def iterate(self, pattern: Node, items: Sequence[Any], cost: int) -> Iterator[None]:
         """Binds a pattern to each item in turn. The caller restores the scope and the meter's loops."""
         self.scope = scope = dict(self.scope)
-        loop = LoopProgress(len(items), self.meter.steps)
+        loop, weight = LoopProgress(len(items), self.meter.steps), self.loops.weight
         self.meter.loops.append(loop)
         self.meter.spend(len(scope) // 16)
         for item in items:
@@ -223,10 +243,63 @@ class Expressions:
                 scope[pattern.value] = item
             else:
                 scope.update(self.unpacked(pattern, item))
-            self.meter.spend(cost)
+            self.meter.spend(cost * weight)
             yield
             loop.done += 1
         self.meter.loops.pop()
+
+    def run_loop(self, pattern: Node, items: Sequence[Any], cost: int, body: Callable[[], list[Any]]) -> list[Any]:
+        """What `body` gives for each item, end to end. Items that are alike are evaluated together."""
+        can_try = self.is_compiler and self.loops.can_take(len(items))
+        if can_try and (results := self._together(pattern, items, cost, body)) is not None:
+            return results
+        scope, results = self.scope, []
+        for _ in self.iterate(pattern, items, cost):
+            results += body()
+            check_list(len(results))
+        self.scope = scope
+        return results
+
+    def _together(self, pattern: Node, items: Sequence[Any], cost: int, body: Callable[[], list[Any]]) -> Any:
+        """None if the items must go one at a time. So they do after an error, which then names the item at fault."""
+        before, loops = (self.scope, self.ranks.current, self.ranks.at_fault, self.results), len(self.meter.loops)
+        searches = self.catalog.searches
+
+        def run(item: Any) -> list[Any]:
+            self.meter.spend(cost * self.loops.weight + len(self.scope) // 16)
+            # A remembered call would not derive its tensors again, and other items may be the first to need them.
+            self.scope, self.results = self.scope | self.unpacked(pattern, item), {}
+            try:
+                return body()
+            finally:
+                self.scope, self.ranks.current, self.ranks.at_fault, self.results = before
+                del self.meter.loops[loops:]
+
+        try:
+            if (outcome := self.loops.together(items, run)) is None:
+                return None
+            results, declared = outcome
+            names = [each.name for each in declared if not each.derived] if self.layout is None else []
+            if names and (self.catalog.searches > searches or not {*TYPES, *CONSTANTS}.isdisjoint(names)):
+                return None  # later items might have found the tensors of earlier ones
+            self.commit(declared)
+        except (AffinecError, OneAtATime, RecursionError):
+            if self.loops.shape:
+                raise
+            return None
+        return results
+
+    def declare(self, make: Callable[..., Any], *arguments: Any) -> None:
+        """Declares the tensor or the buffer that `make` gives."""
+        self.meter.spend((7 + 3 * len(arguments)) * math.prod(self.loops.shape))
+        if self.loops.shape:
+            self.loops.declare(make, *arguments)
+        else:
+            self.commit([make(*arguments)])
+
+    def commit(self, declared: Sequence[Any]) -> None:
+        """After an error, nothing but derived tensors has been declared."""
+        self.catalog.declare([each for each in declared if type(each) is Tensor], self.algebra.whole)
 
     def _unknown(self, what: str, name: str, known: Iterator[str], node: Node) -> SpecError:
         # `suggest` is slow on a million names, so it gets those that share most letters at either end.
@@ -270,26 +343,23 @@ class Expressions:
         return tuple([self.evaluate(child) for child in node.children])
 
     def _on_comprehension(self, node: Node) -> tuple[Any, ...]:
-        results: list[Any] = []
         scope, loops = self.scope, len(self.meter.loops)
         try:
-            self._comprehend(node, 1, results)
+            return tuple(self._comprehend(node, 1))
         finally:
             self.scope = scope
             del self.meter.loops[loops:]
-        return tuple(results)
 
-    def _comprehend(self, node: Node, place: int, results: list[Any]) -> None:
+    def _comprehend(self, node: Node, place: int) -> list[Any]:
+        """The results of the clauses from `place` on."""
         if place == len(node.children):
-            results.append(self.evaluate(node.children[0]))
-            check_list(len(results))
-        elif (clause := node.children[place]).kind == "each":
-            scope = self.scope
-            for _ in self.iterate(clause.children[0], self.items(clause.children[1]), node.size - clause.size):
-                self._comprehend(node, place + 1, results)
-            self.scope = scope
-        elif self.holds(clause):
-            self._comprehend(node, place + 1, results)
+            return [self.evaluate(node.children[0])]
+        if (clause := node.children[place]).kind != "each":
+            return self._comprehend(node, place + 1) if self.holds(clause) else []
+        pattern, items = clause.children
+        return self.run_loop(
+            pattern, self.items(items), node.size - clause.size, partial(self._comprehend, node, place + 1)
+        )
 
     def _on_conditional(self, node: Node) -> Any:
         return self.evaluate(node.children[0 if self.holds(node.children[1]) else 2])
@@ -307,8 +377,8 @@ class Expressions:
 
     def apply(self, sign: str, left: Any, right: Any) -> Any:
         if type(left) is Varying or type(right) is Varying:
-            return self.ranks.map(OPERATORS[sign], left, right)
-        return OPERATORS[sign](left, right)
+            return self.loops.map(self.ranks.map, OPERATORS[sign], left, right)
+        return self.loops.map(OPERATORS[sign], left, right)
 
     def _on_unary(self, node: Node) -> Any:
         sign, operand = node.children
@@ -318,10 +388,14 @@ class Expressions:
         return self.apply(sign.value, 0, self.number(value, operand))
 
     def _on_binary(self, node: Node) -> Any:
+        return self._binary(node, self.evaluate(node.children[0]), self.evaluate(node.children[2]))
+
+    def _binary(self, node: Node, left: Any, right: Any) -> Any:
         first, sign, second = node.children
-        left, right = self.evaluate(first), self.evaluate(second)
         if type(left) is int and type(right) is int:
             return OPERATORS[sign.value](left, right)
+        if PerItem in (kinds := {type(left), type(right)}) and kinds <= {PerItem, int, str}:
+            return self.loops.map(self._binary, node, left, right)
         if sign.value == "+" and type(left) is tuple:
             return self.joined(left, self.expect(right, (tuple,), "a list", second))
         if sign.value == "+" and type(left) is str and type(right) in (str, View):
@@ -336,7 +410,7 @@ class Expressions:
         try:
             left, right = self.number(left, first), self.number(right, second)
         except SpecError as error:
-            if {str, View} & (kinds := {type(left), type(right)}):
+            if {str, View} & kinds:
                 error.help = for_arithmetic(sign.value, str in kinds)
             raise
         return self.apply(sign.value, left, right)
@@ -365,31 +439,33 @@ class Expressions:
                 raise SpecError("`is` compares with None only", operand.at(), help="write `==` or `!=`")
             return int((left is NONE) == (relation.kind == "is"))
         if relation.kind in ("in", "not_in"):
-            if type(self.expect(right, (tuple, str), "a list or a string", operand)) is str:
-                found = int(self.expect(left, (str,), "a string") in right)
+            if kind_of(right) is str:
+                found = self.loops.test(contains, right, self.expect_each(left, (str,), "a string"))
             else:
-                found = self.contains(right, left)
+                found = self.contains(self.expect(right, (tuple,), "a list or a string", operand), left)
             return self.apply("==", found, int(relation.kind == "in"))
         if relation.value in ("==", "!="):
             return self.apply(relation.value, self.equal(left, right), 1)
-        return self.apply(relation.value, self.number(left), self.number(right, operand))
+        numbers = (*self.integers, Ratio)
+        left, right = self.expect_each(left, numbers, "a number"), self.expect_each(right, numbers, "a number", operand)
+        return self.apply(relation.value, left, right)
 
     def contains(self, items: tuple[Any, ...], value: Any) -> Any:
         """Presets ask `t in list` for every tensor, so a list of integers or of names is made a set, once."""
         name = self.name_in(value)
-        if name is not None or type(sample(value)) is int:
+        if name is not None or kind_of(sample(value)) is int:
             if id(items) not in self._members:
                 self.meter.spend(len(items) // 2)
                 if len(self._members) == _SETS_KEPT:
                     self._members.clear()
                 kinds = set(map(type, items))
-                members = items if kinds == {int} else map(self.name_in, items)
-                self._members[id(items)] = items, kinds, frozenset(members)
+                members = frozenset(items if kinds == {int} else map(self.name_in, items))
+                self._members[id(items)] = items, kinds | {PerItem} & set(map(type, members)), members
             _, kinds, found_in = self._members[id(items)]
             if name is not None and kinds <= {str, View}:
-                return int(name in found_in)
+                return self.loops.test(found_in.__contains__, name)
             if name is None and kinds <= {int}:
-                return self.map(_member, found_in, value) if type(value) is Varying else _member(found_in, value)
+                return (self.map if type(value) is Varying else self.loops.map)(_member, found_in, value)
         self.meter.spend(4 * len(items))
         found = 0
         for item in items:
@@ -419,13 +495,13 @@ class Expressions:
         self.meter.spend(8)
         if type(left) is tuple and type(right) is tuple:
             return self._equal_lists(left, right)
-        kinds = {type(sample(left)), type(sample(right))}
+        kinds = {kind_of(sample(left)), kind_of(sample(right))}
         if kinds == {TypeValue} or kinds <= {*self.integers, Ratio}:
             return self.apply("==", left, right)
         if NoValue in kinds:
             return int(left is right)
         if None not in (names := (self.name_in(left), self.name_in(right))):
-            return int(names[0] == names[1])
+            return self.loops.test(eq, *names)
         raise SpecError(f"cannot compare {self.describe(left)} with {self.describe(right)}")
 
     def _on_attribute(self, node: Node) -> Any:
@@ -443,7 +519,7 @@ class Expressions:
             hint = hint or (how_to_write(name, {}) if known else "")
             raise SpecError(f"{self.describe(value)} has no `{name}`", node.children[1].at(), help=hint)
         if name == "name":
-            return self.show(value, owner)
+            return value.name or self.show(value, owner)
         form = sample(value.form)
         if name == "dtype":
             return TYPES[form.dtype.name]
@@ -462,7 +538,7 @@ class Expressions:
             return View(self.map(operation, view.form, *arguments), view.tensors)
         except AffinecError as error:
             names = ", ".join(f"`{name}`" for name in view.tensors[:3]) + (", ..." if view.tensors[3:] else "")
-            if self.catalog.name_of(view) is not None:
+            if view.is_tensor:
                 error.message += f", in {names} of shape {shape_text(view.form.shape)}"
             else:
                 error.message += f", in a view of {names}"

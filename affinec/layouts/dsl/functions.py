@@ -13,11 +13,12 @@ from typing import Any
 
 from affinec.errors import AffinecError, Label, SpecError, suggest
 from affinec.layouts.dsl.calls import Calls
+from affinec.layouts.dsl.loops import PerItem
 from affinec.layouts.dsl.syntax import Node
 from affinec.layouts.dsl.values import NoValue, TypeValue
 
 _IN_A_RESULT = ("let", "if", "for", "require", "return")
-_SAME_ON_ALL_RANKS = frozenset([str, int, NoValue, TypeValue])
+_SAME_ON_ALL_RANKS = frozenset([str, int, PerItem, NoValue, TypeValue])
 _RESULTS_KEPT = 1 << 14
 
 
@@ -67,15 +68,12 @@ def _match(function: DefinedFunction, nodes: Sequence[Node]) -> list[tuple[str, 
 class Functions(Calls):
     def __init__(self, algebra: Any = None) -> None:
         super().__init__(algebra)
-        self.layout: Any = None  # the one whose body is running
         self._running: list[str] = []
         self._matched: dict[tuple[DefinedFunction, Node], list[tuple[str, Node]]] = {}
-        self._results: dict[tuple[Any, ...], Any] = {}
-        self._keeps_results = algebra is None  # the reference's views are whole arrays, too large to keep
 
     def forget_calls(self) -> None:
         self._matched.clear()
-        self._results.clear()
+        self.results.clear()
 
     def let_value(self, node: Node) -> Any:
         """What `let` would bind: it holds for all current ranks, however they differ."""
@@ -155,18 +153,18 @@ class Functions(Calls):
                 f"`{function.name}` has no `return`, so it has no value", help="call it on a line of its own"
             )
         arguments = self._arguments(function, node, self.bound_value)
-        if not self._keeps_results or function.in_a_layout:
+        if not self.is_compiler or function.in_a_layout:  # the reference's views are too large to keep
             return self._value(function, arguments, node, params)
         if not _SAME_ON_ALL_RANKS.issuperset(map(type, arguments.values())):
             return self._value(function, arguments, node, params)
         # Presets look up the same names again and again. Only a new tensor or param can change the answer.
         key = (function, len(self.catalog.views), len(params), *arguments.values())
-        if (result := self._results.get(key)) is None:
+        if (result := self.results.get(key)) is None:
             result = self._value(function, arguments, node, params)
-            if len(self._results) == _RESULTS_KEPT:
-                self._results.clear()
+            if len(self.results) == _RESULTS_KEPT:
+                self.results.clear()
             if type(result) is not tuple:  # a list may be long
-                self._results[key] = result
+                self.results[key] = result
         return result
 
     def _value(self, function: DefinedFunction, arguments: dict[str, Any], call: Node, params: dict[str, Any]) -> Any:

@@ -56,12 +56,12 @@ class StepMeter:
     def spend(self, steps: int) -> None:
         self.steps += steps
         if self.steps > self._next_check:
-            self._next_check = min(self.steps + _CHECK_EVERY, MAX_STEPS)
             if self.steps > MAX_STEPS or self._forecast() > _FORECAST_LIMIT:
                 raise LimitError(
                     f"evaluating this spec takes more than {MAX_STEPS:,} steps, which is the limit",
                     help="look for a loop that is longer than you meant",
                 )
+            self._next_check = min(self.steps + _CHECK_EVERY, MAX_STEPS)
 
     def _forecast(self) -> float:
         """The steps that the running loops will take at their pace so far, once there is a pace to go by."""

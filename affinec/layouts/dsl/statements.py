@@ -17,6 +17,7 @@ from affinec.layouts.dsl.calls import Importer
 from affinec.layouts.dsl.config import ModelConfig, config_value
 from affinec.layouts.dsl.expressions import Choice
 from affinec.layouts.dsl.limits import MAX_AXES, MAX_IMPORT_DEPTH
+from affinec.layouts.dsl.loops import kind_of, listed
 from affinec.layouts.dsl.params import ParamValues
 from affinec.layouts.dsl.parser import parse_source
 from affinec.layouts.dsl.ranks import RankSet, sample
@@ -62,6 +63,7 @@ class DeclaredLayout:
     processes: tuple[int, ...]
     node: Node
     buffers: list[Any] = field(default_factory=list)
+    held: set[Any] = field(default_factory=set)  # the names of the tensors in those
 
     @property
     def sizes(self) -> list[Any]:
@@ -140,6 +142,8 @@ class Statements(ParamValues):
             self.evaluate(statement)
 
     def _top_level(self, node: Node) -> None:
+        if node.kind != "tensor":
+            self.loops.require_none()
         if self.layout:
             raise SpecError(f"`{node.text.split()[0]}` cannot stand inside a layout", help="move it to the top level")
 
@@ -164,9 +168,10 @@ class Statements(ParamValues):
     def merged(self, cases: list[tuple[RankSet, Any]]) -> Any:
         """One value for a `let` that was evaluated apart for several sets of ranks."""
         values = [value for _, value in cases]
-        if all(type(sample(value)) is int for value in values):
-            return self.ranks.merge(cases)[1]
-        nameless = all(type(value) is View and self.catalog.name_of(value) is None for value in values)
+        if all(kind_of(sample(value)) is int for value in values):
+            return self.ranks.merge([(ranks, self.expect(value, (int,), "an integer")) for ranks, value in cases])[1]
+        nameless = all(type(value) is View and not value.is_tensor for value in values)
+        self.loops.require_distinct(name for value in values if nameless for name in value.tensors)
         if nameless and not values[0].is_cast_tensor and len(set(map(merge_key, values))) == 1:
             return View(self.ranks.merge([(ranks, view.form) for ranks, view in cases])[1], values[0].tensors)
         return self.choice(cases)
@@ -177,12 +182,15 @@ class Statements(ParamValues):
 
     def _on_for(self, node: Node) -> None:
         pattern, items, body = node.children
-        scope, outer = self.scope, self.ranks.current
+        outer = self.ranks.current
+
+        def run_body() -> list[Any]:
+            self._on_block(body)
+            return []
+
         for ranks, values in self.ranks.cases(self.items, items):
             self.ranks.current = ranks
-            for _ in self.iterate(pattern, values, body.size):
-                self._on_block(body)
-            self.scope = scope
+            self.run_loop(pattern, values, body.size, run_body)
         self.ranks.current = outer
 
     def _on_if(self, node: Node) -> None:
@@ -220,18 +228,16 @@ class Statements(ParamValues):
     def bind_param(self, name: str, value: Any) -> None:
         self.params[name] = value
 
-    def name(self, node: Node) -> str:
-        name = self.text(node)
-        if not name or not name.isprintable():
+    def name(self, node: Node) -> Any:
+        names = listed(name := self.text(node))
+        if "" in names or not all(map(str.isprintable, names)):
             raise SpecError("a name must not be empty or hold control characters", node.at())
         return name
 
     def _on_tensor(self, node: Node) -> None:
         self._top_level(node)
         name, dtype, shape = node.children
-        self.meter.spend(10)
-        tensor = Tensor(self.name(name), self.dtype(dtype).dtype, self.sizes(shape), name.span)
-        self.catalog.declare(tensor, self.algebra.whole(tensor))
+        self.declare(Tensor, self.name(name), self.dtype(dtype).dtype, self.sizes(shape), name.span)
 
     def _on_drop(self, node: Node) -> None:
         self._top_level(node)
@@ -351,6 +357,7 @@ class Statements(ParamValues):
             )
 
     def _on_import(self, node: Node) -> None:
+        self.loops.require_none()
         file, *rest = node.children
         given = self._bindings(rest[0], "param") if rest else {}
         self.imported_defaults |= {param: self.param_value(value) for param, (_, value) in given.items()}
@@ -383,6 +390,7 @@ class Statements(ParamValues):
         elif self.layout or not self.namespace.layouts or len(arguments) != 1:
             raise SpecError('write `require_all_held("advice")` after a layout')
         else:
+            self.loops.require_none()
             self.require_all_held([*self.namespace.layouts.values()][-1], self.string(arguments[0]))
 
     def require_all_held(self, header: DeclaredLayout, advice: str) -> None:

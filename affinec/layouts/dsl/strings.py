@@ -37,8 +37,8 @@ class StringMethod(NamedTuple):
 _TEXT, _TEXTS = (str,), (str, tuple)
 STRING_METHODS = {
     "replace": StringMethod(_replace, (_TEXT, _TEXT), "s.replace(old, new)"),
-    "startswith": StringMethod(lambda text, start: int(text.startswith(start)), (_TEXTS,), "s.startswith(start)"),
-    "endswith": StringMethod(lambda text, end: int(text.endswith(end)), (_TEXTS,), "s.endswith(end)"),
+    "startswith": StringMethod(str.startswith, (_TEXTS,), "s.startswith(start)"),
+    "endswith": StringMethod(str.endswith, (_TEXTS,), "s.endswith(end)"),
     "removeprefix": StringMethod(str.removeprefix, (_TEXT,), "s.removeprefix(start)"),
     "removesuffix": StringMethod(str.removesuffix, (_TEXT,), "s.removesuffix(end)"),
     "split": StringMethod(_split, (_TEXT,), "s.split(separator)"),

@@ -51,8 +51,17 @@ class View:
     """A form, which may vary by rank, and the name of the tensor in each of its slots."""
 
     form: Any
-    tensors: tuple[str, ...]
-    is_cast_tensor: bool = False  # whether it is just a `cast` of a whole tensor
+    tensors: tuple[Any, ...]  # a name may differ by the item of a loop
+    is_tensor: bool = False  # whether it is a tensor as declared
+    is_cast_tensor: bool = False  # whether it is just a `cast` of one
+
+    @property
+    def name(self) -> Any:
+        return self.tensors[0] if self.is_tensor else None
+
+    def of(self, tensors: tuple[Any, ...]) -> "View":
+        """The same view of other tensors."""
+        return View(self.form, tensors, self.is_tensor, self.is_cast_tensor)
 
 
 @dataclass(eq=False, slots=True)
@@ -60,9 +69,12 @@ class Place:
     """A view with its origin in an `assemble`."""
 
     form: Any
-    tensors: tuple[str, ...]
+    tensors: tuple[Any, ...]
     origin: tuple[Any, ...]
     node: Node
+
+    def of(self, tensors: tuple[Any, ...]) -> "Place":
+        return Place(self.form, tensors, self.origin, self.node)
 
 
 class MeshAxis(NamedTuple):
