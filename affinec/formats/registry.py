@@ -55,11 +55,7 @@ def resolve_target(to: str) -> tuple[Preset, str]:
     if name == "dcp" and (stacked := re.search(r"\bstacked *= *([01])\b", options.lower())):
         # FSDP on one rank holds the tensors as a model does in memory.
         preset, options = ("fsdp", options) if stacked[1] == "1" else (preset, options.lower().replace(stacked[0], ""))
-    try:
-        return Preset.parse(preset + colon + options), name
-    except SpecError as error:
-        error.message = error.message.replace(f"the {preset} preset", f"`{name}`")
-        raise
+    return Preset.parse(preset + colon + options, called=f"`{name}`"), name
 
 
 def open_checkpoint(path: str | os.PathLike[str], prefix: str | None = None) -> Checkpoint:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from affinec.engines.table import READ, WRITE, BlockCopies, Copies
 from affinec.errors import TransferError, first_few
 from affinec.geometry.columns import Ints
-from affinec.ir.dtypes import FLOAT_BITS, DType
+from affinec.ir.dtypes import FLOAT_BITS, LARGEST, OVERFLOWS_FROM, DType
 from affinec.ir.layout import Tensor
 from affinec.lower.gather import LoadCopier
 from affinec.lower.spaces import Bytes
@@ -48,10 +48,6 @@ def _value(bits: int, dtype: DType) -> float:
         return float(_decoded(np.array([bits], np.uint64), dtype)[0])
 
 
-_LARGEST = {dtype: _value(_bits_of_largest(dtype), dtype) for dtype in FLOAT_BITS}
-LIMITS = {dtype: top + (top - _value(_bits_of_largest(dtype) - 1, dtype)) / 2 for dtype, top in _LARGEST.items()}
-"""The least magnitude that rounds to more than the largest value."""
-
 _LEAST_NORMAL = {dtype: _value(1 << mantissa, dtype) for dtype, (_, mantissa) in FLOAT_BITS.items()}
 """Below it, a value loses digits, and at last rounds to zero."""
 
@@ -73,7 +69,7 @@ def _cleared_together(copies: Copies, read: DType, write: DType) -> bool:
     if copies.addend.any() or ((blocks.offset[:, READ] - low) % read.size).any():
         return False
     span = _view(low, [(high - low) // read.size + 1], [read.size], read.size)
-    return _peak(span, read) * float(abs(copies.factor).max()) < LIMITS[write]
+    return _peak(span, read) * float(abs(copies.factor).max()) < OVERFLOWS_FROM[write]
 
 
 def _views(copies: Copies, read: DType) -> Iterator[NDArray[Any]]:
@@ -86,12 +82,12 @@ def _views(copies: Copies, read: DType) -> Iterator[NDArray[Any]]:
 def _too_large(addends: Copies, read: DType, write: DType) -> float | None:
     """A value of one copy, or of one sum, that `write` cannot hold."""
     views, factor = list(_views(addends, read)), float(addends.factor[0])
-    if sum(_peak(view, read) for view in views) * abs(factor) < LIMITS[write]:
+    if sum(_peak(view, read) for view in views) * abs(factor) < OVERFLOWS_FROM[write]:
         return None
     for runs in np.nditer(views, ["external_loop", "buffered"], buffersize=_DECODED_AT_ONCE):
         with np.errstate(over="ignore", invalid="ignore"):
             values = _decoded(np.atleast_2d(np.asarray(runs)), read).sum(axis=0) * factor
-        lost = (abs(values) >= LIMITS[write]) & (np.isfinite(values) | (write == DType.f8e4m3))
+        lost = (abs(values) >= OVERFLOWS_FROM[write]) & (np.isfinite(values) | (write == DType.f8e4m3))
         if lost.any():
             return float(values[lost][0])
     return None
@@ -142,12 +138,12 @@ class OverflowGuard(LoadCopier):
                     self._small[key] = write
 
     def _check(self, keys: Ints, copies: Copies, read: DType, write: DType) -> None:
-        if _LARGEST[read] <= _LARGEST[write] and (copies.factor == 1).all() and not copies.addend.any():
+        if LARGEST[read] <= LARGEST[write] and (copies.factor == 1).all() and not copies.addend.any():
             return
         if len(copies) > _MANY_ROWS and _cleared_together(copies, read, write):
             return
         for first, stop in pairwise([*np.flatnonzero(~copies.addend).tolist(), len(copies)]):
             if (value := _too_large(copies[first:stop], read, write)) is not None:
                 name = self._tensors[keys[first]].name
-                message = f"`{name}` has the value {value:g}, and {write} ends at {_LARGEST[write]:g}"
+                message = f"`{name}` has the value {value:g}, and {write} ends at {LARGEST[write]:g}"
                 raise TransferError(message, help=self._help)

@@ -11,13 +11,12 @@ import numpy as np
 
 from affinec.check.holders import Use, uses_of
 from affinec.checkpoint.execute.executor import in_tasks
-from affinec.checkpoint.execute.overflow import LIMITS
 from affinec.checkpoint.execute.workers import Workers
 from affinec.engines.table import STORED_SCALE, WANTED_SCALE, BlockWork
 from affinec.errors import TransferError, option
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import Ints, expand, ints
-from affinec.ir.dtypes import DType
+from affinec.ir.dtypes import OVERFLOWS_FROM, DType
 from affinec.ir.layout import LOCAL, LOGICAL, ONE, Tensor
 from affinec.ir.plan import Plan, Storage
 from affinec.lower.assignments import Assignments, BlockLowering
@@ -105,7 +104,7 @@ class _ScaleTable:
         stored = self._scales(scales.name)
         peak = float(np.max(abs(stored), initial=0, where=np.isfinite(stored))) * float(LARGEST_VALUE)
         for use in self._needed.get(scales.base, ()):
-            if use.buffer.dtype in LIMITS and peak * use.part.scale >= LIMITS[use.buffer.dtype]:
+            if use.buffer.dtype in OVERFLOWS_FROM and peak * use.part.scale >= OVERFLOWS_FROM[use.buffer.dtype]:
                 message = f"the scales of `{scales.base}` give values up to {peak:g}, too large for {use.buffer.dtype}"
                 raise TransferError(message, help="choose a wider dtype")
 

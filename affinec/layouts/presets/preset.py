@@ -64,7 +64,8 @@ class Preset:
     as_typed: str = field(default="", compare=False)  # for messages, where options have been added since
 
     @staticmethod
-    def parse(text: str) -> Preset:
+    def parse(text: str, called: str = "") -> Preset:
+        """`called` is for messages, where the user named a format that the preset describes."""
         if not isinstance(text, str):
             raise SpecError(f"a preset is a string such as 'vllm:tp=4', not {type(text).__name__}")
         name, _, rest = (part.strip() for part in text.partition(":"))
@@ -77,7 +78,8 @@ class Preset:
         for item in filter(str.strip, rest.split(",")):
             key, _, value = (part.strip() for part in item.partition("="))
             if (key := key.lower()) not in known:
-                raise SpecError(f"the {name} preset has no option `{key}`", help=f"it takes {', '.join(known)}")
+                what = called or f"the {name} preset"
+                raise SpecError(f"{what} has no option `{key}`", help=f"it takes {', '.join(known)}")
             if key in options:
                 raise SpecError(f"`{key}` is given twice in `{text}`")
             if key == "dtype":
