@@ -24,6 +24,7 @@ def test_a_key_that_a_config_lacks_has_the_default_of_transformers(kind):
     sparse = {"model_type": kind, "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
     sparse |= {"num_hidden_layers": 4} | ({"head_dim": 64} if kind == "deepseek_v3" else {})
     sparse |= {"rope_parameters": {"rope_type": "default"}}
+    sparse |= {"use_sliding_window": True, "max_window_layers": 2} if kind.startswith("qwen") else {}
 
     def values(config):
         found, _ = computation_of(config, [setting.key for setting in SETTINGS])
@@ -61,6 +62,8 @@ def test_rows_are_padding_only_if_the_run_pads_so(converted):
         converted(29)
     with pytest.raises(FormatError, match=r"has 64 rows, .* would pad to 32"):
         converted(64, make_vocab_size_divisible_by=16)
+    with pytest.raises(FormatError, match=r"has 35 rows, .* would pad to 128"):  # grown, and never padded
+        converted(35)
     with pytest.raises(FormatError, match=r"has 256 rows, .* would pad to 128") as refusal:
         converted(256, vocab_size=None)
     assert converted(256, from_=refusal.value.help.split("'")[1]) == 30

@@ -110,4 +110,6 @@ def _sliding_layers(model: Values, given: Values) -> list[int]:
     if model.get("layer_types"):
         return [n for n, kind in enumerate(model["layer_types"]) if kind == "sliding_attention"]
     layers = range(min(given.get("num_hidden_layers", 1), MAX_LAYERS))
-    return list(layers[::2] if given.get("model_type") == "gpt_oss" else layers[model.get("max_window_layers") or 0 :])
+    if given.get("model_type") in ("gpt_oss", "qwen2_moe"):
+        return list(layers[: model.get("max_window_layers") : 2])
+    return list(layers[model.get("max_window_layers") or 0 :])

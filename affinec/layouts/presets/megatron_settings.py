@@ -166,6 +166,9 @@ RECORDED = frozenset(
 EMBEDDING_ROWS = "rows of the embedding"
 """A format adds it to a run's settings, with `tensor_model_parallel_size`, to have the padding checked."""
 
+_DEFAULT_DIVISOR = 128
+"""Of `make_vocab_size_divisible_by`, in Megatron-LM and in Megatron-Bridge."""
+
 
 def fit_to_run(preset: Preset, run: RunSettings, config: Config) -> Preset:
     """The `megatron` preset with the options under which the run's buffers are the config's model, or an error."""
@@ -285,12 +288,12 @@ def _with_padding(preset: Preset, run: RunSettings, vocabulary: Any) -> Preset:
         message = f"the embedding in {run.place} has {rows} rows, and {said}"
         raise FormatError(message, help=f"give a config whose `vocab_size` is {tokens or rows}")
     padded = replace(preset, options={**preset.options, "vocab": rows // int(str(preset.options.get("tp", 1)))})
-    multiple = (run.values.get("make_vocab_size_divisible_by") or 128) * run.values["tensor_model_parallel_size"]
-    if tokens is None and rows > vocabulary + -vocabulary % multiple:
+    divisor = run.values.get("make_vocab_size_divisible_by") or _DEFAULT_DIVISOR
+    padded_rows = vocabulary + -vocabulary % (divisor * run.values["tensor_model_parallel_size"])
+    if tokens is None and rows not in (vocabulary, padded_rows):
         stated = option("from_", str(padded))
         raise FormatError(
-            f"the embedding in {run.place} has {rows} rows, and {said}, which the run would pad to "
-            f"{vocabulary + -vocabulary % multiple}",
+            f"the embedding in {run.place} has {rows} rows, and {said}, which the run would pad to {padded_rows}",
             help=f"if the vocabulary has grown, give a config with its size; if it is padding, {stated}",
         )
     return padded
