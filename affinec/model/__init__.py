@@ -3,6 +3,9 @@
 Conversions, loads and live transfers all ask `identify(config, tensors, origin)`, and get a `Model`. Its layouts then
 meet under one set of names, the *published* ones: those of the model's files on the Hub.
 
+Names that are a framework's own, such as Megatron's and torchtitan's, do not get here: a preset in `layouts/presets/`
+has already laid those buffers out over the published tensors. This package is for the names of transformers' models.
+
 How a tensor gets its name. A trainer has compiled a Qwen3-MoE of 2 experts, and saved this:
 
     _orig_mod.model.layers.0.mlp.experts.gate_up_proj   [2, 12, 16]
@@ -20,13 +23,16 @@ How a tensor gets its name. A trainer has compiled a Qwen3-MoE of 2 experts, and
    It has three namings (`transformers/namings.py`): the names are published already; they are those *in memory*, and
    `save_pretrained` says what they become; or they are older ones, and `from_pretrained` says.
 4. A naming is ruled out by another that accounts for all the same tensors, and for more. If two remain that make
-   different things of one tensor, `identify` refuses and names both. Nothing is chosen by counting.
+   different things of one tensor, `identify` refuses and names both. Nothing is chosen by counting. Only a model's own
+   files (`Origin.FILES`) need no choice: they mean what `from_pretrained` takes them for.
 5. `model.mismatch` has what is still missing, misshapen or surplus. The caller says whether that is an error.
 
 | file | job |
 | --- | --- |
 | `identify.py` | steps 1 to 4 |
 | `description.py`, `mismatch.py` | `Model`, the answer; step 5 |
+| `by_names.py`, `tensor_map.py` | the family's naming, and what any naming is |
+| `wrappers.py` | `without_wrappers` for a stored name; `own_names` for a live state dict, which may have peft's parts |
 | `config.py` | what a config says with no help |
 | `pairing.py` | which tensors of two sides are the same |
 | `transformers/` | every call into transformers, and the child process that conversions make them in |

@@ -1,4 +1,8 @@
-"""Buffers that no file has, such as `inv_freq`. After `to_empty` they hold any bytes, and nothing shows it."""
+"""Buffers that no file has, such as `inv_freq`. After `to_empty` they hold any bytes, and nothing shows it.
+
+Not even the parameters' write counts do: after `to_empty` and `reset_parameters` they are those of a new module. So a
+buffer that cannot be computed is refused, however the module was built, until the user vouches for it.
+"""
 
 import sys
 from collections.abc import Callable
