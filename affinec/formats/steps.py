@@ -1,9 +1,10 @@
 """Finds the weights of the latest step, and the folders around them, in the folder that a trainer was told to save in.
 
 Other weights are passed over only where something says that they are older: a tracker, a step's number, or for the
-weights in a run's own folder, the time of the files. Anywhere else the user must choose.
+weights in a run's own folder, that one `Trainer` saved them and its steps. Anywhere else the user must choose.
 """
 
+import filecmp
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from affinec.formats.manifest import MANIFEST
 
 _LATEST = "latest"  # DeepSpeed's: the name of a folder
 _ITERATION = "latest_checkpointed_iteration.txt"  # Megatron's and verl's: a number, or "release"
+_TRAINERS_ARGUMENTS = "training_args.bin"  # transformers' `Trainer` puts them beside each model that it saves
 _STEP = re.compile(r"(step|global_step|checkpoint|iter)[-_]?(\d+)")
 _LIKE_A_STEP = re.compile(r"(?<![a-z])(checkpoint|ckpt|step|iter|epoch|final|best|last|latest)s?(?![a-z])", re.I)
 _LIGHTNING_RUN = re.compile(r"version_\d+")
@@ -106,13 +108,14 @@ class Search:
         if tracked := _tracked_step(folder):
             # A tracker orders all that its own trainer saved, under any names.
             foreign = [each for each in unnumbered if self._format_in(each) != self._format_in(tracked)]
-            return _only(folder, [tracked, *foreign])
+            return _only(folder, [tracked, *filter(self._weights_in, _steps_after(tracked, folder)), *foreign])
         if latest := _highest_steps(folder) + latest_saves(folder):
             return _only(folder, latest + unnumbered)
         models = [folder / name for name in _OF_A_STEP if folder / name in unnumbered]
         others = [each for each in unnumbered if each not in models and each.name not in _OTHER_ROLES]
         if models or any(_has_steps(each) for each in others):
-            return _only(folder, models[:1] + others)
+            # The others are further forms of the first, but an adapter makes another model of it.
+            return _only(folder, models[:1] + [each for each in models[1:] if each.name == "adapter"] + others)
         inner = next((folder / name for name in (*_OF_A_STEP, *_OF_A_RUN) if (folder / name).is_dir()), None)
         if unnumbered and inner is None:
             raise choices_error(f"{folder} holds no checkpoint of its own, and no step with a number", unnumbered)
@@ -129,8 +132,9 @@ class Search:
         if not (held := [step for step in sorted(steps - {folder}) if self._weights_in(step)]):
             return
         own = _own_file(folder)
-        written = 0 if has_own_name(own.name) else own.stat().st_mtime_ns  # under another name they may be no model
-        if newer := [step for step in held if _last_written(step) >= written]:
+        last = [step for step in held if set(held).isdisjoint(_steps_after(step, folder))]
+        # Under a name of its own, a file may be no model.
+        if newer := [step for step in last if has_own_name(own.name) or not _is_result_after(folder, step)]:
             raise choices_error(f"{folder} has weights of its own, and steps that may be newer", [own, *newer])
         self.passed_over[own.name] = [step.name for step in held]
 
@@ -139,10 +143,10 @@ def _has_steps(folder: Path) -> bool:
     return folder.name in _OF_A_RUN or _LIGHTNING_RUN.fullmatch(folder.name) is not None
 
 
-def _last_written(step: Path) -> int:
-    files = (path for path in step.rglob("*") if is_weights(path.name) or path.suffix == ".distcp")
-    times = (file.stat().st_mtime_ns for file in files if file.is_file() and not is_training_state(file.name))
-    return max(times, default=0)
+def _is_result_after(folder: Path, step: Path) -> bool:
+    """`Trainer.save_model` puts the result in the run's folder. The files' times would not outlast a copy."""
+    ours, theirs = folder / _TRAINERS_ARGUMENTS, step / _TRAINERS_ARGUMENTS
+    return ours.is_file() and theirs.is_file() and filecmp.cmp(ours, theirs, shallow=False)
 
 
 def _own_file(folder: Path) -> Path:
@@ -168,6 +172,15 @@ def _numbered_steps(folder: Path) -> list[tuple[str, int, Path]]:
 def _highest_steps(folder: Path) -> list[Path]:
     """One for each way to name a step: `step-9` and `checkpoint-10` may count different things."""
     return list({word: path for word, _, path in sorted(_numbered_steps(folder))}.values())
+
+
+def _steps_after(step: Path, folder: Path) -> list[Path]:
+    """Those with its word and a higher number. Megatron's `release` comes before any number."""
+    own = _STEP.fullmatch(step.name) or _STEP.fullmatch(step.resolve().name)  # `latest` may be a link
+    steps = sorted(_numbered_steps(folder))
+    if own is None:
+        return [path for _, _, path in steps] if step.name == "release" else []
+    return [path for word, number, path in steps if word == own[1] and number > int(own[2])]
 
 
 def _tracked_step(folder: Path) -> Path | None:

@@ -106,8 +106,8 @@ def save_step(folder, step):
         ("checkpoint/step-{}", None, None, 10),
         ("checkpoint-{}/pytorch_model_fsdp_0", None, None, 10),
         ("tag {}", "latest", "tag 9\r\n", 9),
-        ("iter_{:07}", "latest_checkpointed_iteration.txt", "9", 9),
-        ("global_step_{}/actor", "latest_checkpointed_iteration.txt", "\ufeff9\n", 9),
+        ("iter_{:07}", "latest_checkpointed_iteration.txt", "10", 10),
+        ("global_step_{}/actor", "latest_checkpointed_iteration.txt", "\ufeff10\n", 10),
     ],
 )
 def test_a_run_s_folder_gives_its_latest_step(tmp_path, converted, pattern, tracker, text, step):

@@ -23,7 +23,7 @@ def assert_same_logits(folder, model):
 
 
 def save(run, *names):
-    """Weights that hold their place among the names, each written a second after the last."""
+    """Weights that hold their place among the names."""
     for number, name in enumerate(names):
         path = run / name if "." in name else run / name / "model.safetensors"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -32,7 +32,6 @@ def save(run, *names):
             save_file(tensors, path)
         else:
             torch.save({"global_step": number, "state_dict": tensors}, path)
-        os.utime(path, (1000 + number,) * 2)
     return run
 
 
@@ -74,6 +73,9 @@ def test_each_choice_that_a_refusal_lists_gives_its_model(tmp_path, older, newer
         "model.safetensors ema.safetensors",
         "lightning_logs/version_0/checkpoints/step=1.ckpt lightning_logs/version_1/checkpoints/step=2.ckpt",
         "checkpoints/last.ckpt checkpoints/last-v1.ckpt",
+        "step=9.ckpt step=9-EMA.ckpt",
+        "checkpoint-9 model.safetensors",
+        "model adapter",
     ],
 )
 def test_weights_that_nothing_orders_are_listed(tmp_path, names):
@@ -84,7 +86,6 @@ def test_weights_that_nothing_orders_are_listed(tmp_path, names):
 @pytest.mark.parametrize(
     "names",
     [
-        "checkpoint-9 checkpoint-10 model.safetensors",
         "checkpoint-9 optimizer.pt checkpoint-10",
         "global_step_9/critic global_step_9/actor",
         "value_head.safetensors pytorch_model_fsdp_0",
@@ -93,6 +94,7 @@ def test_weights_that_nothing_orders_are_listed(tmp_path, names):
         "checkpoints/epoch=0-step=9.ckpt checkpoints/epoch=0-step=10.ckpt",
         "lightning_logs/version_3/checkpoints/epoch=0-step=0.ckpt lightning_logs/version_3/checkpoints/last.ckpt",
         "best.ckpt val_loss=0.5.ckpt",
+        "last.ckpt step=0.ckpt",
     ],
 )
 def test_the_last_is_read_where_something_says_that_it_is(tmp_path, names):
@@ -114,6 +116,26 @@ def test_a_tracker_orders_only_what_its_own_trainer_saved(tmp_path):
     (tmp_path / "run" / "latest").write_text("warm")
     assert load_file(affinec.convert(tmp_path / "run", tmp_path / "out", to="hf").files[0])["number"] == 1
     assert choices_for(save(tmp_path / "run", "final")) == [str(tmp_path / "run" / name) for name in ("warm", "final")]
+
+
+@pytest.mark.parametrize(("text", "tracked"), [("9", "iter_0000009"), ("release", "release")])
+def test_a_tracker_does_not_hide_a_later_step_that_has_weights(tmp_path, text, tracked):
+    run = save(tmp_path / "run", tracked)
+    (run / "latest_checkpointed_iteration.txt").write_text(text)
+    (run / "iter_0000010").mkdir()
+    (run / "iter_0000010" / "__0_0.distcp").touch()  # a save that has not finished
+    assert number_in(run) == 0
+    assert list(map(number_in, choices_for(save(run, tracked, "iter_0000011")))) == [0, 1]
+
+
+def test_the_run_s_own_weights_are_its_result_if_the_trainer_of_its_last_step_saved_them(tmp_path):
+    run = save(tmp_path / "run", "checkpoint-9", "checkpoint-10", "model.safetensors")
+    for place, arguments in {"checkpoint-9": "first", "checkpoint-10": "resumed", ".": "resumed"}.items():
+        (run / place / "training_args.bin").write_text(arguments)
+    os.utime(run / "model.safetensors", (0, 0))  # as a copy may leave it
+    assert number_in(run) == 2
+    (run / "training_args.bin").write_text("first")
+    assert list(map(number_in, choices_for(run))) == [2, 1]
 
 
 def test_deepspeed_s_files_within_a_step_of_transformers_are_that_step(tmp_path):
