@@ -75,11 +75,14 @@ def test_side_weights_of_a_step_arrive_and_those_of_the_base_model_do_not(tmp_pa
     assert [path.name for path in (tmp_path / "out").glob("*.pt")] == ["value_head.pt"]
 
 
-def test_an_index_keeps_side_weights_from_a_server_as_it_did_in_the_input(tmp_path):
+@pytest.mark.parametrize("to", ["hf", "fsdp:dp=2", "dcp"])
+@pytest.mark.parametrize("limit", ["10KB", "1GB"])
+def test_an_index_keeps_side_weights_from_a_server_just_if_it_did_in_the_input(tmp_path, to, limit):
     for name, size in ("parts", "10KB"), ("whole", "1GB"):
         tiny("llama").save_pretrained(tmp_path / name, max_shard_size=size)
         save_file({"v_head.weight": torch.ones(1)}, tmp_path / name / "value_head.safetensors")
-        affinec.convert(tmp_path / name, tmp_path / "out", to="hf", force=True)
+        affinec.convert(tmp_path / name, tmp_path / "middle", to=to, force=True, max_file_size=limit)
+        affinec.convert(tmp_path / "middle", tmp_path / "out", to="hf", force=True, max_file_size=limit)
         assert (tmp_path / "out" / "model.safetensors.index.json").exists() == (name == "parts")
         assert_equal(reloaded(tmp_path / "out"), reloaded(tmp_path / name))
 
@@ -237,6 +240,16 @@ def test_an_adapter_that_would_have_no_effect_is_refused_unless_the_base_model_i
         assert_equal(state, weights_of(LLAMA, seed=1))
         affinec.load_into(source, state, base_only=True, **keywords)
         assert_equal(state, weights)
+
+
+def test_a_prefix_does_not_leave_an_adapter_under_names_that_fit_no_model(tmp_path):
+    with pytest.raises(affinec.FormatError, match="by which PEFT finds"):
+        through("hf", adapter_in(tmp_path / "adapter"), prefix="base_model.model.")
+    source = hf_folder(tmp_path / "in", LLAMA, {f"lm.{name}": tensor for name, tensor in weights_of(LLAMA).items()})
+    adapter_in(source / "second")
+    with pytest.raises(affinec.FormatError, match=r"(?s)second/adapter_config.json.*base_only=True"):
+        through("hf", source, prefix="lm.")
+    assert_equal(reloaded(through("hf", source, prefix="lm.", base_only=True)), weights_of(LLAMA))
 
 
 def test_modules_and_their_patterns_in_a_config_follow_the_tensors_new_names(tmp_path):

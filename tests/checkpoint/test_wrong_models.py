@@ -61,6 +61,39 @@ def test_a_quantized_model_that_lacks_a_plain_tensor_is_refused(tmp_path):
     assert "missing: `model.norm.weight`" in run("convert", source, tmp_path / "out", "--to", "hf")
 
 
+@pytest.mark.parametrize("start", ["_orig_mod.model.", ""])
+def test_a_quantized_model_is_checked_under_other_names_too(tmp_path, start):
+    tiny("llama", tie_word_embeddings=True).save_pretrained(tmp_path / "plain")
+    affinec.convert(tmp_path / "plain", tmp_path / "fp8", to="hf:block_rows=4,block_columns=4")
+    tensors = {start + name.removeprefix("model."): t for name, t in ranks_in(tmp_path / "fp8")[0].items()}
+    source = hf_folder(tmp_path / "in", config_in(tmp_path / "fp8"), tensors)
+    assert run("convert", source, tmp_path / "whole", "--to", "fsdp") == 0
+    hf_folder(source, None, {name: t for name, t in tensors.items() if "1.mlp.up_proj" not in name})
+    assert "missing: `model.layers.1.mlp.up_proj.weight`" in run("convert", source, tmp_path / "out", "--to", "fsdp")
+
+
+@pytest.mark.parametrize("dtype", [None, "f32"])
+def test_a_quantized_model_is_not_written_under_a_wrapper_s_names(tmp_path, dtype):
+    tiny("llama").save_pretrained(tmp_path / "plain")
+    affinec.convert(tmp_path / "plain", fp8 := tmp_path / "fp8", to="hf:block_rows=4,block_columns=4")
+    source = hf_folder(tmp_path / "in", config_in(fp8), {f"_orig_mod.{n}": t for n, t in ranks_in(fp8)[0].items()})
+    with pytest.raises(affinec.FormatError, match=r"prefix='_orig_mod\.'"):
+        affinec.convert(source, tmp_path / "out", to="hf", dtype=dtype)
+    affinec.convert(source, tmp_path / "out", to="hf", dtype=dtype, prefix="_orig_mod.")
+    affinec.convert(fp8, tmp_path / "wanted", to="hf", dtype=dtype)
+    assert ranks_in(tmp_path / "out")[0].keys() == ranks_in(tmp_path / "wanted")[0].keys()
+
+
+def test_flat_partitions_do_not_take_the_order_of_safetensors_for_an_unknown_model_s(tmp_path):
+    tensors = {"z.weight": torch.zeros(2), "a.weight": torch.ones(2)}
+    with pytest.raises(affinec.FormatError, match="order of the model's parameters"):
+        affinec.convert(hf_folder(tmp_path / "in", None, tensors), tmp_path / "out", to="zero:stage=2")
+    torch.save(tensors, tmp_path / "model.pt")
+    affinec.convert(tmp_path / "model.pt", tmp_path / "two", to="zero:stage=2,dp=2")
+    affinec.convert(tmp_path / "two", tmp_path / "one", to="zero:stage=2")
+    assert ranks_in(tmp_path / "one")[0]["flat"].tolist() == [0, 0, 1, 1]
+
+
 def test_eight_bits_with_no_scales_are_cast_only_on_request(tmp_path):
     model = tiny("llama")
     model.save_pretrained(tmp_path / "in")

@@ -7,6 +7,7 @@ from affinec.checkpoint.decide.quantized import ALWAYS_PACKED, configured_method
 from affinec.checkpoint.decide.targets import is_other_head
 from affinec.checkpoint.decide.weights import Choices, Weights
 from affinec.errors import FormatError, option, some
+from affinec.formats.safetensors import Safetensors
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.fp8 import SCALES, with_fp8
@@ -86,6 +87,17 @@ def check_integers(weights: Weights, choices: Choices) -> Weights:
         return weights
     text = f"{weights.checkpoint.path} has integers with no scales where the model has floating weights: {some(found)}"
     return _refuse(weights, choices, text, "start from the unquantized model")
+
+
+def check_order(weights: Weights, to: Preset, choices: Choices) -> Weights:
+    """A flat buffer has the parameters in the model's order. A trainer's files keep it; safetensors are sorted."""
+    model, is_flat = weights.model, to.depends_on_order and to.follows_memory
+    is_known = model is not None and (model.by_family or not (model.mismatch.size or weights.quantization))
+    was_flat = any(len({part.tensor for part in buffer.parts}) > 1 for buffer in weights.layout.buffers)
+    if not is_flat or is_known or was_flat or not isinstance(weights.checkpoint, Safetensors):
+        return weights
+    text = f"`{to}` needs the order of the model's parameters, which neither safetensors nor a config gives here"
+    return _refuse(weights, choices, text, "start from a `torch.save` of its state dict, or list the tensors in a spec")
 
 
 def check_output(weights: Weights, target: LayoutIR, choices: Choices) -> Weights:

@@ -7,7 +7,12 @@ from dataclasses import replace
 
 from affinec.checkpoint.decide.advice import adapter_refusal
 from affinec.checkpoint.decide.casts import kept_tensors, matching
-from affinec.checkpoint.decide.checks import check_against_config, check_integers, check_quantization
+from affinec.checkpoint.decide.checks import (
+    check_against_config,
+    check_integers,
+    check_order,
+    check_quantization,
+)
 from affinec.checkpoint.decide.fp8 import (
     check_fp8_target,
     choose_fp8,
@@ -17,6 +22,7 @@ from affinec.checkpoint.decide.fp8 import (
     read_fp8,
 )
 from affinec.checkpoint.decide.layouts import Opened, OptionError, require_config
+from affinec.checkpoint.decide.module_names import ModuleNames
 from affinec.checkpoint.decide.quantized import quantized_modules
 from affinec.checkpoint.decide.targets import preset_target, spec_target
 from affinec.checkpoint.decide.ties import merged, unequal
@@ -35,6 +41,7 @@ from affinec.model.description import DERIVED, HEAD, Model
 from affinec.model.identify import Origin, identify
 from affinec.model.tensor_map import TensorMap, reexpress
 from affinec.model.transformers.child import one_child
+from affinec.model.wrappers import without_wrappers
 
 
 @one_child()
@@ -65,7 +72,7 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
         check_target_of_run(to, opened.checkpoint.settings, weights.config)
     weights, to = choose_fp8(weights, to, choices.dtype)
     weights = check_against_config(identified(weights, choices.dtype), to, choices)
-    weights = check_integers(weights, choices)
+    weights = check_order(check_integers(weights, choices), to, choices)
     if not is_plain_copy(weights, to):
         weights = untie(name_tensors(weights, to), memory)
     weights = choose_kept(weights, choices, quantizes=bool(to.options.get("fp8")))
@@ -94,10 +101,15 @@ def identified(weights: Weights, dtype: DType | None = None) -> Weights:
     if model.unknown:
         return weights.noting(f"the weights are not checked against their config, because {model.unknown}")
     if quantized:
-        # Under other names than the published ones, nothing tells which of the model's modules are the quantized ones.
-        unchecked = model.shapes if model.to_published.old else filter(quantized, model.shapes)
-        model = replace(model, optional=model.optional.union(unchecked), doubt="it is quantized")
+        model = replace(model, optional=model.optional | _held_quantized(model, weights), doubt="it is quantized")
     return replace(weights, config=model.config, model=model)
+
+
+def _held_quantized(model: Model, weights: Weights) -> set[str]:
+    """The model's tensors that lie in quantized modules. Those are renamed as the plain tensors around them are."""
+    names = ModuleNames((old, new) for old in model.stored for new in model.names(old))
+    within = quantized_modules({names.renamed(name): form for name, form in weights.tensors.items()})
+    return set(filter(within, model.shapes))
 
 
 def is_plain_copy(weights: Weights, to: Preset) -> bool:
@@ -109,12 +121,11 @@ def is_plain_copy(weights: Weights, to: Preset) -> bool:
 def name_tensors(weights: Weights, to: Preset) -> Weights:
     """Gives the tensors the names that the preset wants, and leaves behind what loaders skip."""
     model, keeps_names = weights.model, weights.layout.is_quantized  # its derived tensors are named after these
-    if (
-        model
-        and not (weights.quantization or keeps_names or model.mismatch.misshapen)
-        and _wants_published(weights, model, to)
-    ):
-        weights = publish(weights)
+    if model and _wants_published(weights, model, to):
+        if weights.quantization or keeps_names:
+            _refuse_wrappers(weights)
+        elif not model.mismatch.misshapen:
+            weights = _published(weights, model)
     if to.cuts_by_role and not keeps_names:
         weights = replace(weights, layout=reexpress(weights.layout, adding_base_model(weights.shapes)))
     wanted = model.shapes if model else {}
@@ -132,10 +143,17 @@ def _wants_published(weights: Weights, model: Model, to: Preset) -> bool:
     return not to.holds_parameters
 
 
-def publish(weights: Weights) -> Weights:
+def _refuse_wrappers(weights: Weights) -> None:
+    """`from_pretrained` reads the names in memory too, but makes up a tensor that has a wrapper's part in its name."""
+    if name := next((name for name in weights.tensors if without_wrappers(name) != name), None):
+        start, help = name.removesuffix(without_wrappers(name)), "save the model without its wrappers"
+        if start != name:
+            help += f", or pass {option('prefix', weights.checkpoint.model_prefix + start)}"
+        raise FormatError(f"no loader reads the name `{name}`, and a quantized model is not renamed", help=help)
+
+
+def _published(weights: Weights, model: Model) -> Weights:
     """Under the published names."""
-    if (model := weights.model) is None:
-        return weights
     kept = {new for name in model.kept_in_f32 for new in model.names(name)}
     published = replace(model, stored=model.found, to_published=TensorMap(), kept_in_f32=model.kept_in_f32 | kept)
     return replace(weights, layout=model.published(weights.layout), model=published)

@@ -5,7 +5,7 @@ for such a module's scales, and makes some up.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from affinec.checkpoint.decide.weights import Weights
@@ -19,16 +19,14 @@ _MARKER = re.compile(r"(re:|[+-]:)?\^?")
 class ModuleNames:
     """The new name of each module that has one."""
 
-    def __init__(self, weights: Weights, named_by: LayoutIR | None) -> None:
-        """`named_by` is the target, if a loader takes its buffers for the model's tensors."""
-        buffers = {tensor: buffer for buffer, tensor in _whole_buffers(named_by)} if named_by else {}
+    def __init__(self, tensors: Iterable[tuple[str, str]]) -> None:
+        """From the old and the new name of each tensor."""
         self._new: dict[str, str] = {}
         self._current: set[str] = set()
-        for stored, tensor in _whole_buffers(weights.layout):
-            new = buffers.get(tensor, tensor).split(".")
-            self._current.update(".".join(new[:count]) for count in range(1, len(new)))
-            for old in _spellings(weights.checkpoint.model_prefix, stored):
-                self._add(old.split("."), new)
+        for old, new in tensors:
+            words = new.split(".")
+            self._current.update(".".join(words[:count]) for count in range(1, len(words)))
+            self._add(old.split("."), words)
 
     def _add(self, old: list[str], new: list[str]) -> None:
         """Takes their common end off two names of a tensor, a word at a time."""
@@ -42,12 +40,12 @@ class ModuleNames:
     def in_settings(self, value: Any) -> Any:
         """Settings name modules in lists, and in the keys of dicts."""
         if isinstance(value, Mapping):
-            return {self._renamed(key) if "." in str(key) else key: self.in_settings(v) for key, v in value.items()}
+            return {self.renamed(key) if "." in str(key) else key: self.in_settings(v) for key, v in value.items()}
         if isinstance(value, list):
-            return [self._renamed(each) if isinstance(each, str) else self.in_settings(each) for each in value]
+            return [self.renamed(each) if isinstance(each, str) else self.in_settings(each) for each in value]
         return value
 
-    def _renamed(self, entry: str) -> str:
+    def renamed(self, entry: str) -> str:
         """An entry is a module, or a pattern that starts with one."""
         text = _MARKER.sub("", entry, count=1)
         marker, words = entry.removesuffix(text), re.split(r"(\\?\.|(?=[*$]))", text)  # with what is between them
@@ -60,6 +58,16 @@ class ModuleNames:
                     rest = re.sub(r"^\\?\.(?!\*)" if marker else r"^\.", "", rest)
                 return marker + new + rest if new or rest else entry
         return entry
+
+
+def names_in_output(weights: Weights, named_by: LayoutIR | None) -> ModuleNames:
+    """`named_by` is the target, if a loader takes its buffers for the model's tensors."""
+    buffers = {tensor: buffer for buffer, tensor in _whole_buffers(named_by)} if named_by else {}
+    return ModuleNames(
+        (old, buffers.get(tensor, tensor))
+        for stored, tensor in _whole_buffers(weights.layout)
+        for old in _spellings(weights.checkpoint.model_prefix, stored)
+    )
 
 
 def _whole_buffers(layout: LayoutIR) -> Iterator[tuple[str, str]]:

@@ -6,10 +6,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from affinec.checkpoint.decide.module_names import ModuleNames
+from affinec.checkpoint.decide.module_names import names_in_output
 from affinec.checkpoint.decide.output_config import config_bytes, output_config
 from affinec.checkpoint.decide.weights import Weights
-from affinec.errors import FormatError, option
+from affinec.errors import FormatError, option, some
 from affinec.files.model_config import ADAPTER_CONFIG, CONFIG
 from affinec.files.text import read_json
 from affinec.formats.base import OutputOptions
@@ -18,7 +18,7 @@ from affinec.formats.safetensors import ADAPTER_FILES, HF_FILE, HF_INDEX, Safete
 from affinec.formats.side_files import HEADER_METADATA, find_side_files
 from affinec.ir.layout import MAX_BYTES, LayoutIR
 
-_STEM_KEY = "affinec.stem"
+_STEM_KEY, _UNINDEXED_KEY = "affinec.stem", "affinec.unindexed"
 """In the metadata of an output that has other file names, for a later conversion back."""
 
 _QUANTIZERS_CONFIGS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
@@ -47,20 +47,25 @@ def output_contents(
     if base_only and not weights.is_adapter:
         checkpoint.leave_out("are adapters", adapters := _adapter_files(copied))
         copied = {name: path for name, path in copied.items() if name not in adapters}
+    _refuse_outdated_adapters(weights, copied)
 
     written = _configs(weights, target, options.file_names == "hf", copied)
     copied = {name: path for name, path in copied.items() if name not in written}
 
     metadata = _read_metadata(copied.pop(HEADER_METADATA, None)) | checkpoint.header_metadata
     stem = _stem(weights, metadata.pop(_STEM_KEY, ""))
-    if stem != "model" and options.file_names != "hf":
-        metadata[_STEM_KEY] = stem
+    # vLLM loads all the safetensors of a folder with no index. It must get side weights just if it did before.
+    has_side_weights = stem == "model" and any("/" not in name and name.endswith(".safetensors") for name in copied)
+    unindexed = bool(metadata.pop(_UNINDEXED_KEY, "") or _has_no_index(checkpoint.folder)) and has_side_weights
+    if options.file_names != "hf":
+        metadata |= {_STEM_KEY: stem} if stem != "model" else {}
+        metadata |= {_UNINDEXED_KEY: "true"} if unindexed else {}
     if options.file_names not in Safetensors.outputs and metadata not in ({}, {"format": "pt"}):
         written[HEADER_METADATA] = json.dumps(metadata, indent=2).encode() + b"\n"
     options = options._replace(header_metadata=metadata)
     if options.file_names == "hf":
-        part_bytes = options.part_bytes if stem in _IN_PARTS else MAX_BYTES
-        options = options._replace(stem=stem, part_bytes=part_bytes, always_index=_needs_index(weights, stem, copied))
+        part_bytes = options.part_bytes if stem in _IN_PARTS and not unindexed else MAX_BYTES
+        options = options._replace(stem=stem, part_bytes=part_bytes, always_index=has_side_weights and not unindexed)
     return OutputContents(options, copied, written)
 
 
@@ -69,7 +74,7 @@ def _configs(weights: Weights, target: LayoutIR, names_buffers: bool, files: dic
     config = output_config(weights, target)
     configs = {CONFIG: config} if config or CONFIG in files else {}
     if weights.quantization or target.is_quantized:
-        names = ModuleNames(weights, target if names_buffers else None)
+        names = names_in_output(weights, target if names_buffers else None)
         configs = {name: names.in_config(each) for name, each in configs.items()}
         configs |= {name: names.in_settings(read_json(files[name])) for name in _QUANTIZERS_CONFIGS if name in files}
     return {name: config_bytes(each, files.get(name)) for name, each in configs.items()}
@@ -80,6 +85,22 @@ def refuse_unapplied_adapter(weights: Weights, cannot: str) -> None:
     if (adapter := weights.adapter_beside) is not None:
         help = f"merge it with PEFT's merge_and_unload(); for the base model alone, pass {option('base_only', True)}"
         raise FormatError(f"the adapter {adapter} lies beside the model, and {cannot}", help=help)
+
+
+def _refuse_outdated_adapters(weights: Weights, files: Collection[str]) -> None:
+    """An adapter and its config name the model's modules. PEFT leaves out those that it does not find."""
+    if not (prefix := weights.checkpoint.prefix):
+        return
+    if not weights.is_adapter and (adapters := _adapter_files(files)):
+        message = f"{option('prefix')} renames the model's modules, and {some(adapters)} would keep the old names"
+        raise FormatError(message, help=f"for the base model alone, pass {option('base_only', True)}")
+    if weights.is_adapter and "base_model" in prefix and not all(n.startswith("base_model.") for n in weights.tensors):
+        message = (
+            f"{option('prefix', prefix)} takes off the start of the names by which PEFT finds an adapter's tensors"
+        )
+        raise FormatError(
+            message, help="merge the adapter with PEFT's merge_and_unload(), and take a part of the result"
+        )
 
 
 def _adapter_files(names: Collection[str]) -> list[str]:
@@ -107,10 +128,5 @@ def _stem(weights: Weights, recorded: str) -> str:
     return LOADERS_STEMS.get(stem_of(first), "model")
 
 
-def _needs_index(weights: Weights, stem: str, copied: dict[str, Path]) -> bool:
-    """vLLM loads all the safetensors of a folder with no index. It should get side weights only if it did before."""
-    folder = weights.checkpoint.folder
-    had_none = (folder / HF_FILE).exists() and not (folder / HF_INDEX).exists()
-    return (
-        stem == "model" and not had_none and any("/" not in name and name.endswith(".safetensors") for name in copied)
-    )
+def _has_no_index(folder: Path) -> bool:
+    return (folder / HF_FILE).exists() and not (folder / HF_INDEX).exists()
