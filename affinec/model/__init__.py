@@ -33,7 +33,7 @@ How a tensor gets its name. A trainer has compiled a Qwen3-MoE of 2 experts, and
 | `description.py`, `mismatch.py` | `Model`, the answer; step 5 |
 | `by_names.py`, `tensor_map.py` | the family's naming, and what any naming is |
 | `wrappers.py` | `without_wrappers` for a stored name; `own_names` for a live state dict, which may have peft's parts |
-| `config.py` | what a config says with no help |
+| `config.py`, `config_differences.py` | what a config says with no help; where two make different models |
 | `pairing.py` | which tensors of two sides are the same |
 | `transformers/` | every call into transformers, and the child process that conversions make them in |
 """

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 
 from affinec.errors import InvalidMapError, first_few
-from affinec.integrations.vllm.configs import differences
 from affinec.integrations.vllm.needs import ModelFacts, Needs, Refusal
 from affinec.ir.dtypes import FLOAT_BITS
 from affinec.ir.layout import Tensor
 from affinec.layouts.dsl.config import config_value
 from affinec.layouts.presets.specs import Config
+from affinec.model.config_differences import differences
 
 _SAME_MODEL = "serve the model that is trained, and give connect_vllm all of its weights"
 
@@ -18,7 +18,7 @@ _BY_TOKEN = re.compile(r"(^|\.)(embed_tokens|embed_in|embed_out|word_embeddings|
 
 
 def check_config(server: str, facts: ModelFacts, trainer: Config) -> None:
-    if found := differences(trainer, facts.config):
+    if found := differences(trainer, facts.config, "trainer", "server"):
         raise _another_model(
             server,
             first_few(found, 3),

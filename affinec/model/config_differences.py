@@ -1,6 +1,6 @@
-"""Compares the trainer's config with a server's, in the settings that change what a model computes from its weights.
+"""Compares a source's config with its target's, in the settings that change what a model computes from its weights.
 
-Sizes are left to the tensors' shapes. What a server may set for itself is left out: the dtype, the quantization, the
+Sizes are left to the tensors' shapes. What a target may set for itself is left out: the dtype, the quantization, the
 context's length and a scaling of RoPE that extends it. So is any key that only one of the two has, as a config from a
 file lacks its defaults.
 """
@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from affinec.layouts.dsl.config import config_value
-from affinec.layouts.presets.specs import Config
+from affinec.model.config import Config
 
 _HEADS = r"(.*_)?(heads|head_dim)|n_head"
 _ACTIVATION = r"hidden_act|(.*_)?activation|activation_function|swiglu_limit"
@@ -29,23 +29,20 @@ _SYNONYMS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gel
 _UNSCALED_ROPE = (None, "default", "mrope")
 
 
-def differences(trainer: Config, server: Config) -> list[str]:
-    """In words, each setting that makes the server's model another than the trainer's."""
-    if kinds := _other_kinds(trainer, server):
-        return [_in_words("model_type", *kinds)]
-    ours, theirs = _settings(trainer), _settings(server)
-    return [_in_words(key, ours[key], theirs[key]) for key in ours if key in theirs and _differ(key, ours, theirs)]
+def differences(source: Config, target: Config, source_is: str = "source", target_is: str = "target") -> list[str]:
+    """In words, each setting that makes the target another model than the source. The words call them as given."""
+    ours, theirs = _settings(source), _settings(target)
+    found = [(key, ours[key], theirs[key]) for key in ours if key in theirs and _differ(key, ours, theirs)]
+    if kinds := _other_kinds(source, target):
+        found = [("model_type", *kinds)]
+    return [f"`{key}` is {a!r} in the {source_is}'s config and {b!r} in the {target_is}'s" for key, a, b in found]
 
 
-def _in_words(key: str, ours: Any, theirs: Any) -> str:
-    return f"`{key}` is {ours!r} in the trainer's config and {theirs!r} in the server's"
-
-
-def _other_kinds(trainer: Config, server: Config) -> tuple[str, str] | None:
+def _other_kinds(source: Config, target: Config) -> tuple[str, str] | None:
     """One class may have two types, as Kimi K2 is a DeepSeek-V3. And a language model may be served within another."""
-    if set(trainer.get("architectures") or ()) & set(server.get("architectures") or ()):
+    if set(source.get("architectures") or ()) & set(target.get("architectures") or ()):
         return None
-    ours, theirs = _kind(trainer), _kind(server)
+    ours, theirs = _kind(source), _kind(target)
     same = not ours or not theirs or ours.removesuffix("_text") == theirs.removesuffix("_text")
     return None if same else (ours, theirs)
 
@@ -64,8 +61,8 @@ def _settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def _differ(path: str, trainer: Mapping[str, Any], server: Mapping[str, Any]) -> bool:
-    key, ours, theirs = path.rpartition(".")[2], trainer[path], server[path]
+def _differ(path: str, source: Mapping[str, Any], target: Mapping[str, Any]) -> bool:
+    key, ours, theirs = path.rpartition(".")[2], source[path], target[path]
     if key == "rope_type":
         return ours not in _UNSCALED_ROPE and theirs in _UNSCALED_ROPE
     if not _COMPARED.fullmatch(key):
