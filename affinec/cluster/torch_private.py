@@ -122,6 +122,10 @@ def local_shards(value: Any) -> list[Any] | None:
     return getattr(value, "_local_shards", None)
 
 
+def sharded_tensor_group(value: Any) -> dist.ProcessGroup:
+    return value._process_group
+
+
 def with_counters(values: list[Any]) -> list[torch.Tensor]:
     """The tensors whose version counters a write to these must raise, so that a stale backward pass fails.
 
@@ -148,7 +152,8 @@ def placement_key(dtensor: Any) -> Hashable:
     """Equal only for DTensors of one shape that are placed alike on one mesh. It is quick to make and to compare."""
     spec = dtensor._spec
     placements, order = _HashedByLength(spec.placements), getattr(spec, "shard_order", None)
-    return id(spec.mesh), dtensor.shape, order, tuple(map(type, placements)), placements
+    shape = getattr(dtensor, "unflattened_shape", dtensor.shape)  # see layouts/dtensor/zero3.py
+    return id(spec.mesh), shape, order, tuple(map(type, placements)), placements
 
 
 def shard_order(dtensor: Any) -> list[int]:

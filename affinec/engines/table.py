@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -165,6 +165,25 @@ class BlockWork(IntEnum):
     CHECKSUM = 2  # for `Engine.checksums`
 
 
+_MERGE_FIELDS = (
+    *("rows", "columns", "rank"),
+    *("read", "read_row", "read_column", "read_type", "write", "write_row", "write_column", "write_type"),
+    *("left", "left_step", "right", "right_step", "scales", "row_gains", "column_gains"),
+)
+MERGE = np.dtype([(name, np.int64) for name in _MERGE_FIELDS])
+"""The record that merges low-rank factors into a box of a matrix. Its addresses and strides count bytes.
+
+The factors are aligned f32, with `left_step` and `right_step` from one k to the next. Scales and gains are f64. Then
+
+    x = read[i, j]                                        in f64
+    x = fma(scales[k] * left[k, i], right[k, j], x)       for each k below `rank`, in order
+    write[i, j] = f32(x * row_gains[i] * column_gains[j]) rounded to `write_type`, as a copy rounds
+
+An element's bits thus depend on nothing but its own numbers, which no library's matmul promises. A sum in f32 would
+lose the last places wherever the terms nearly cancel. A record may write the very elements that it reads.
+"""
+
+
 class BoundCopies(Protocol):
     @property
     def nbytes(self) -> int:
@@ -184,6 +203,9 @@ class Engine(Protocol):
 
     def bind_blocks(self, copies: BlockCopies, bounds: Ints, work: BlockWork) -> BoundCopies:
         """Like `bind`. The scales are read at each run."""
+
+    def bind_merges(self, merges: NDArray[Any], bounds: Ints) -> BoundCopies:
+        """Like `bind`, for `MERGE` records of fewer than 2**30 elements. The factors are read at each run."""
 
     def checksums(self, copies: Copies | BlockCopies) -> NDArray[np.uint64]:
         """For each row, the sum modulo 2**64 of a hash of each element that it would write. It writes nothing.

@@ -1,15 +1,9 @@
 """Sees through what trainers wrap a model in, to the names that the model itself gives its tensors."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Any
 
 from affinec.errors import InvalidMapError
-
-if TYPE_CHECKING:
-    import torch
 
 _INSERTED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 """The parts that `torch.compile`, activation checkpointing and FSDP1 put anywhere in a name."""
@@ -25,18 +19,11 @@ _LEARNT_PROMPT = re.compile(r"(?<![^.])prompt_encoder\.[^.]+\.embedding\.weight$
 _SIGNS = ("module", "_orig_mod", "base_", "token_adapter")
 """Every wrapper's part contains one of these, so most state dicts need no closer look."""
 
-_WHEN = "before preparing and before each run"
-_MERGE_MODEL = f"call `model.merge_adapter()` {_WHEN}, and `model.unmerge_adapter()` before training goes on"
-_MERGE_LAYERS = (
-    f"call `merge()` on each of `model.modules()` that has it {_WHEN}, and `unmerge()` before training goes on"
-)
-"""A model that has had transformers' own `add_adapter` has no method for it."""
-
 
 def without_wrappers(name: str) -> str:
     """A stored name without what DDP, FSDP, `torch.compile` and activation checkpointing add. peft's parts stay."""
     if "module" in name or "_orig_mod" in name:
-        name = _without_inserted(name)
+        name = without_inserted(name)
         while name.startswith(_AROUND):
             name = name.removeprefix(_AROUND)
     return name
@@ -54,7 +41,7 @@ def own_names(keys: Collection[str], maybe_unmerged: bool = False) -> dict[str, 
     """
     if not may_be_wrapped(keys):
         return dict(zip(keys, keys, strict=True))
-    names = {key: _without_inserted(key) for key in keys}
+    names = {key: without_inserted(key) for key in keys}
     while names and all(name.startswith(_AROUND) for name in names.values()):
         names = {key: name.removeprefix(_AROUND) for key, name in names.items()}
     is_pefts = _first_lora(names.values()) or (maybe_unmerged and _first_base_layer(names.values()))
@@ -87,40 +74,12 @@ def adapter_error(names: Collection[str]) -> InvalidMapError | None:
         )
     if name := _first_lora(names) or _first_base_layer(names):
         return InvalidMapError(
-            f"the source's `{name}` shows a LoRA adapter or the like, and a state dict does not say if that is merged",
-            help=f"pass the model itself, merged: for a `PeftModel`, {_MERGE_MODEL}",
+            f"the source's `{name}` shows a LoRA adapter or the like, and a state dict does not say how that applies",
+            help="pass the model itself: its active adapters are merged on the way",
         )
     return None
 
 
-def adapter_layers(module: torch.nn.Module) -> dict[str, Any]:
-    """peft's layers in a module, by the start of their keys in its state dict."""
-    layers = {}
-    for path, layer in module.named_modules(remove_duplicate=False):
-        if hasattr(type(layer), "unmerge") and hasattr(type(layer), "adapter_layer_names"):
-            layers[_without_inserted(path)] = layer
-    return layers
-
-
-def _without_inserted(name: str) -> str:
+def without_inserted(name: str) -> str:
+    """A name without the parts that wrappers put anywhere in it."""
     return ".".join(part for part in name.split(".") if part not in _INSERTED)
-
-
-def is_adapter_key(key: str, layers: Collection[str]) -> bool:
-    """Whether the innermost of peft's `layers` around a key has it beside its base layer."""
-    parts = _without_inserted(key).split(".")
-    inner = next((count for count in range(len(parts) - 1, -1, -1) if ".".join(parts[:count]) in layers), None)
-    return inner is not None and parts[inner] != "base_layer"
-
-
-def check_merged(module: torch.nn.Module, layers: dict[str, Any]) -> None:
-    """The base weights must be those that the model computes with. `layers` are its `adapter_layers`."""
-    for path, layer in layers.items():
-        present = {name for kind in layer.adapter_layer_names for name in getattr(layer, kind, ())}
-        for adapter in () if layer.disable_adapters else layer.active_adapters:
-            if adapter in present and adapter not in layer.merged_adapters:
-                has_method = any(hasattr(type(part), "merge_adapter") for part in module.modules())
-                raise InvalidMapError(
-                    f"the adapter `{adapter}` is not merged into `{path}`, so the weights lack what it has learnt",
-                    help=_MERGE_MODEL if has_method else _MERGE_LAYERS,
-                )

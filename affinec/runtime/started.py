@@ -20,7 +20,7 @@ from affinec.runtime.fingerprints import Fingerprints, Hashes
 
 def source_fingerprints(holdings: Holdings, device: Device) -> Fingerprints:
     """By the number of each source buffer."""
-    memory = holdings.memory
+    memory = holdings.memory.unmerged  # the factors of adapters are copies, which nobody else can write
     numbers = ints([number for number, _, _ in memory.source.held])
     sizes = ints([view.numel() for view in memory.source.views]).reshape(-1, 1)
     whole = Blocks(sizes, np.zeros_like(sizes), np.ones_like(sizes)[:, None])

@@ -33,6 +33,7 @@ from affinec.runtime.local import check_program
 from affinec.runtime.pipeline import Interval
 from affinec.runtime.runner import Runner, RunRequest
 from affinec.runtime.stages.base import Stage
+from affinec.runtime.stages.merges import MergingEngine
 from affinec.runtime.stages.overflow import OverflowCheck
 from affinec.runtime.stages.scale_exchanges import Connection, ScaleExchanges
 from affinec.runtime.stages.scales import ScalePrograms, ScaleStage
@@ -181,6 +182,8 @@ class Transfer:
 
     def _new_runner(self, holdings: Holdings, main: Connection, refuses_overflow: bool) -> Runner:
         program, control, wiring = self.program, self._control, self._wiring
+        # Any source may gain an adapter later. The stages read through this engine too.
+        self._merging = wiring.devices[0].engine = MergingEngine(wiring.devices[0], holdings.memory)
         stages: list[Stage] = [OverflowCheck(program, control, wiring.devices[0])] if refuses_overflow else []
         if self._scales:
             stages.append(ScaleExchanges(self._scales, holdings, wiring, main))
@@ -220,7 +223,7 @@ class Transfer:
             if holdings.device_names != old.device_names:
                 before, after = (" and ".join(each.device_names) for each in (old, holdings))
                 raise TransferError(f"source and target were on {before}, and are now on {after}", help="prepare anew")
-            self._half_bound = True
+            self._half_bound, self._merging.memory = True, holdings.memory
             with self._control.between_runs(), self._on_streams(self._streams(own_stream=False)):
                 self._runner.bind(holdings, new_source=not holdings.memory.source.is_at(old.memory.source))
             self._sides, self._half_bound = sides, False
@@ -292,8 +295,12 @@ class Transfer:
         """Reads them, and binds what has moved. Returns the fault, if any, for the run to put to all processes."""
         self._check_usable()
         try:
-            for live in self._sides:
-                live.read()
+            # Reading a model fills the factors of its adapters anew, which no run may be using.
+            if has_factors := bool(self._holdings.memory.merged):
+                self._wait_for_started_runs()
+            with self._lock if has_factors else contextlib.nullcontext():
+                for live in self._sides:
+                    live.read()
             memory = self._holdings.memory
             if self._half_bound or memory.source.has_moved() or memory.target.has_moved():
                 self._bind(self._sides)
@@ -362,7 +369,7 @@ class Transfer:
         with self._lock:
             self._unusable = TransferError("the transfer is closed")
             self._release()
-            for name in ("_wiring", "_scales", "_runner", "_sides"):
+            for name in ("_wiring", "_scales", "_merging", "_runner", "_sides"):
                 self.__dict__.pop(name, None)
         if self.telemetry:
             self.telemetry.close(self._control.timeout)

@@ -194,7 +194,7 @@ def test_a_state_dict_with_an_adapter_goes_only_to_one_with_that_adapter():
     source, target = {name: numbered([2]) for name in names}, {name: torch.zeros(2) for name in names}
     sync(source, target)
     torch.testing.assert_close(target, source)
-    with pytest.raises(affinec.InvalidMapError, match=r"LoRA adapter(?s:.*)merge_adapter\(\)"):
+    with pytest.raises(affinec.InvalidMapError, match=r"LoRA adapter(?s:.*)pass the model itself"):
         sync(source, {"q.weight": torch.zeros(2)})
 
 
@@ -202,7 +202,7 @@ def test_leaving_out_the_adapter_does_not_make_a_state_dict_pass_for_merged():
     base = {"base_model.model.q.base_layer.weight": numbered([2])}
     both = base | {"base_model.model.q.lora_A.default.weight": numbered([2])}
     for source in (both, base, lambda: both):
-        with pytest.raises(affinec.InvalidMapError, match="does not say if that is merged"):
+        with pytest.raises(affinec.InvalidMapError, match="does not say how that applies"):
             sync(source, {"q.weight": torch.zeros(2)}, ignore=["*lora_*"])
     target = {name: torch.zeros(2) for name in both}
     sync({"q.weight": numbered([2])}, target, ignore=["*lora_*"])

@@ -1,84 +1,15 @@
-"""Live sources in the real peft and megatron-core."""
+"""Live sources in the real FSDP1 and megatron-core."""
 
-import copy
 import warnings
 
-import peft
-import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import affinec
 from tests.launch import launch
 from tests.layouts.presets.slicing import assert_same, sliced
 from tests.model.tiny_models import tiny
-
-
-def with_lora(**options):
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False, **options)
-    model = peft.get_peft_model(tiny("llama", tie_word_embeddings=False), config)
-    for name, parameter in model.named_parameters():
-        if "modules_to_save" in name:
-            parameter.data += 1
-    return model
-
-
-def merged(model):
-    return copy.deepcopy(model).merge_and_unload().state_dict()
-
-
-@pytest.mark.parametrize("options", [{}, {"modules_to_save": ["lm_head"]}, {"use_dora": True}])
-def test_an_adapter_must_be_merged_and_then_arrives(options):
-    model, target = with_lora(**options), tiny("llama", seed=1, tie_word_embeddings=False)
-    expected = merged(model)
-    for source in (model, model.state_dict()):
-        with pytest.raises(affinec.InvalidMapError, match=r"call `model.merge_adapter\(\)`"):
-            affinec.prepare_state_dicts(source, {}, target_preset="vllm", config=model.config)
-
-    model.merge_adapter()
-    with affinec.prepare_state_dicts(model, target) as transfer:
-        transfer.run()
-        torch.testing.assert_close(target.state_dict(), expected)
-        model.unmerge_adapter()
-        with pytest.raises(affinec.TransferError, match="`default` is not merged"):
-            transfer.run()
-        torch.testing.assert_close(target.state_dict(), expected)
-
-
-def test_an_adapter_that_transformers_added_is_merged_layer_by_layer():
-    model, target = tiny("llama"), tiny("llama", seed=1)
-    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
-    tokens = torch.arange(8)[None]
-    expected = model(tokens).logits
-    with pytest.raises(affinec.InvalidMapError, match=r"call `merge\(\)` on each of `model.modules\(\)` that has it"):
-        affinec.prepare_state_dicts(model, target)
-    for part in model.modules():
-        if hasattr(part, "merge"):
-            part.merge()
-    with affinec.prepare_state_dicts(model, target) as transfer:
-        transfer.run()
-    torch.testing.assert_close(target(tokens).logits, expected)
-
-
-@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
-def test_a_learnt_prompt_is_refused_by_name(kind):
-    model = peft.get_peft_model(tiny("llama"), kind(task_type="CAUSAL_LM", num_virtual_tokens=2))
-    for source in (model, model.state_dict()):
-        with pytest.raises(affinec.InvalidMapError, match="prompt or prefix tuning, which cannot be merged"):
-            affinec.prepare_state_dicts(source, tiny("llama"))
-
-
-def check_lora_under_fsdp2(rank):
-    model, shards = with_lora(), {}
-    expected = sliced(model.config.to_dict(), merged(model), "vllm:tp=2")
-    for part in (*model.base_model.model.model.layers, model):
-        fully_shard(part, mesh=DeviceMesh("cpu", [0, 1]))
-    model.merge_adapter()
-    with affinec.prepare_state_dicts(model, shards, target_preset="vllm:tp=2") as transfer:
-        transfer.run()
-    torch.testing.assert_close(shards, expected[rank])
 
 
 def check_a_tied_model_under_fsdp1(rank):
@@ -149,7 +80,6 @@ def check_megatron_with_virtual_stages(rank):
 def all_checks():
     warnings.simplefilter("ignore")
     rank = dist.get_rank()
-    check_lora_under_fsdp2(rank)
     check_a_tied_model_under_fsdp1(rank)
     torch.cuda.current_device = lambda: "cpu"  # Megatron puts its buffers there
     check_megatron_with_overlap_param_gather()

@@ -1,13 +1,14 @@
 """The copy engine of one GPU: one kernel launch a step."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from affinec.engines.cuda.block_tables import block_tables
 from affinec.engines.cuda.driver import DeviceBytes, Gpu, open_gpu
-from affinec.engines.cuda.tables import THREADS, Tables, copy_tables, hash_tables
+from affinec.engines.cuda.tables import THREADS, Tables, copy_tables, hash_tables, merge_tables
 from affinec.engines.table import BlockCopies, BlockWork, BoundCopies, Copies
 from affinec.geometry.columns import Bools, Ints, ints
 
@@ -28,6 +29,9 @@ class CudaEngine:
 
     def bind_blocks(self, copies: BlockCopies, bounds: Ints, work: BlockWork) -> BoundCopies:
         return _Launches(self._gpu, self._gpu.run_blocks, block_tables(copies, bounds, work), self._stream)
+
+    def bind_merges(self, merges: NDArray[Any], bounds: Ints) -> BoundCopies:
+        return _Launches(self._gpu, self._gpu.run_merges, merge_tables(merges, bounds), self._stream)
 
     def checksums(self, copies: Copies | BlockCopies) -> NDArray[np.uint64]:
         """Waits for the stream."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from affinec.engines.cuda.accesses import DOUBLE_LANES, SINGLE_LANES, Accesses, WorkKind, copy_accesses, hash_accesses
-from affinec.engines.table import CHECKSUM_MIX, CHECKSUM_STEP, READ, WRITE, BlockWork, Copies
+from affinec.engines.table import CHECKSUM_MIX, CHECKSUM_STEP, MERGE, READ, WRITE, BlockWork, Copies
 from affinec.errors import LimitError
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import Ints, bounds_of, ceildiv, expand, ints, order_by
@@ -37,6 +37,7 @@ BLOCK_COPY = _struct(
     uint32="accesses first_axis row width axes work",
     uint8="read_type write_type rounding dequantizes quantizes unused_0 unused_1 unused_2",
 )
+_MERGE = np.dtype([("box", MERGE), ("accesses", np.int64), ("row", np.int64)])
 _STEP = _struct(uint64="copies first_tiles count axes bases sums")
 
 DEFINES: dict[str, int] = {
@@ -49,6 +50,7 @@ DEFINES: dict[str, int] = {
     "COPY_BYTES": _COPY.itemsize,
     "BLOCK_AXIS_BYTES": BLOCK_AXIS.itemsize,
     "BLOCK_COPY_BYTES": BLOCK_COPY.itemsize,
+    "MERGE_BYTES": _MERGE.itemsize,
     "STEP_BYTES": _STEP.itemsize,
     "HASH_STEP": CHECKSUM_STEP,
     "HASH_MIX_0": CHECKSUM_MIX[0],
@@ -99,6 +101,13 @@ def hash_tables(copies: Copies) -> Tables:
     """The tables for `sum_hashes`, as one step."""
     copies = copies.in_engine_types(checksum=True)
     return _tables(copies, list(hash_accesses(copies)), ints([0, len(copies)]), THREADS * _HASH_ACCESSES)
+
+
+def merge_tables(merges: NDArray[Any], bounds: Ints) -> Tables:
+    """The tables for `run_merges`. An access is one element."""
+    records = np.zeros(len(merges), _MERGE)
+    records["box"], records["accesses"], records["row"] = merges, merges["rows"] * merges["columns"], range(len(merges))
+    return in_tiles(records, np.zeros(0, _AXIS), bounds, THREADS * COPY_ACCESSES)
 
 
 def within_records(blocks: Blocks, whole_rows: bool = False) -> tuple[Ints, Blocks]:

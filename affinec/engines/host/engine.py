@@ -8,6 +8,7 @@ from concurrent import futures
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +18,13 @@ from affinec.engines.host.convert import convert_kernel
 from affinec.engines.host.copy import copy_kernel
 from affinec.engines.host.driver import driver, starter, walker
 from affinec.engines.host.jit import Code, Compiler, Cpu, this_cpu
+from affinec.engines.host.merge import merge_kernel
 from affinec.engines.host.rows import KERNEL, REST, TOTAL, Kernel, Kind, Rows
 from affinec.engines.table import READ, BlockCopies, BlockWork, Copies
 from affinec.geometry.blocks import cut, sort_axes
 from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, expand, ints
 from affinec.ir.budget import whole_number
+from affinec.ir.dtypes import DType
 
 _STREAM_FROM = 4 << 20
 """A table that writes this many bytes, not to be read again, would only flush the caches with them."""
@@ -136,6 +139,19 @@ class _BoundTable:
         self._native(*share, self._record_bytes, self._start)
 
 
+class _BoundMerges:
+    def __init__(self, library: _Library, merges: NDArray[Any], bounds: Ints) -> None:
+        self._table, self.nbytes = np.ascontiguousarray(merges), merges.nbytes
+        self._bounds: list[int] = (self._table.ctypes.data + bounds * merges.itemsize).tolist()
+        dtypes = set(zip(merges["read_type"].tolist(), merges["write_type"].tolist(), strict=True))
+        with _compiling:
+            self._kernels = [library.function(merge_kernel(DType(read), DType(write))) for read, write in dtypes]
+
+    def run(self, step: int) -> None:
+        for kernel in self._kernels:
+            kernel(self._bounds[step], self._bounds[step + 1])
+
+
 class _Idle:
     nbytes = 0
 
@@ -184,6 +200,9 @@ class HostEngine:
             copies, bounds = replace(copies[rows[part]], blocks=blocks), np.searchsorted(rows[part], bounds)
             shares = self._share(blocks.sizes, bounds)
         return _BoundTable(self._native(), block_records(copies, work), bounds, shares)
+
+    def bind_merges(self, merges: NDArray[Any], bounds: Ints) -> _BoundMerges:
+        return _BoundMerges(self._native(), merges, ints(bounds))
 
     def checksums(self, copies: Copies | BlockCopies) -> NDArray[np.uint64]:
         if not len(copies):

@@ -93,6 +93,13 @@ class Value:
     def at_least(self, limit: Value | int) -> Value:
         return self.where(self < limit, limit)
 
+    def plus_product(self, one: Value, other: Value) -> Value:
+        """`self + one * other` of f64, rounded once."""
+        name = "llvm.fma." + (f"v{self.lanes}f64" if self.lanes > 1 else "f64")
+        module, signature = self.code.module, ir.FunctionType(self.raw.type, [self.raw.type] * 3)
+        function = module.globals.get(name) or ir.Function(module, signature, name)
+        return Value(self.code, self.code.builder.call(function, [one.raw, other.raw, self.raw]))
+
     def is_nan(self) -> Value:
         return Value(self.code, self.code.builder.fcmp_unordered("uno", self.raw, self.raw))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +25,12 @@ class TensorPlacement(NamedTuple):
     partial: tuple[int, ...] = ()  # mesh axes
     scale: int = 1  # the sum of the addends is the value times this
     box: tuple[tuple[int, int], ...] = ()  # of a ShardedTensor: the start and the size of this shard, by axis
+    flat: bool = False  # whether it is flattened before it is cut
+    merged: bool = False  # whether adapters are merged into it. Its buffer then counts as f32, to be rounded only once
+
+    @property
+    def cut_shape(self) -> Shape:
+        return (math.prod(self.shape),) if self.flat else self.shape
 
 
 class StateEntry(NamedTuple):
@@ -46,11 +53,10 @@ def pack_entries(entries: Sequence[StateEntry]) -> list[Any]:
 def unpack_entries(packed: Sequence[Any]) -> list[StateEntry]:
     described, names, numbers, ties = packed
     kinds = []
-    for dtype, (shape, mesh_number, mesh, cuts, partial, scale, box) in described:
+    for dtype, (shape, mesh_number, mesh, cuts, partial, scale, box, *flags) in described:
         cuts, box = tuple(Cut(*cut) for cut in cuts), tuple(map(tuple, box))
-        kinds.append(
-            (DType(dtype), TensorPlacement(tuple(shape), mesh_number, tuple(mesh), cuts, tuple(partial), scale, box))
-        )
+        placement = TensorPlacement(tuple(shape), mesh_number, tuple(mesh), cuts, tuple(partial), scale, box, *flags)
+        kinds.append((DType(dtype), placement))
     described = zip(names, map(kinds.__getitem__, numbers), strict=True)
     return [StateEntry(name, dtype, placement, ties.get(name, name)) for name, (dtype, placement) in described]
 

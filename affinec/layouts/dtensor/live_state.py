@@ -13,6 +13,7 @@ import torch
 
 from affinec.cluster.torch_private import dtensor_spec, dtensor_specs, placement_key
 from affinec.errors import InvalidMapError, first_few
+from affinec.layouts.dtensor.adapted import MergedShard
 from affinec.layouts.dtensor.copied_entries import copied_entries
 from affinec.layouts.dtensor.modules import ModuleReader, merged_chunks, settle
 from affinec.layouts.dtensor.owners import Owners, storages_of
@@ -51,7 +52,10 @@ class LiveState(dict[str, Any]):
         self.given, self.side, self.ignore = given, side, [ignore] if isinstance(ignore, str) else ignore
         self.ignored: set[str] = set()
         """The names that `ignore` matches, with or without their wrappers' parts."""
+        self.merged: dict[str, MergedShard] = {}
+        """The entries that are only base weights, with the adapters that are merged into them."""
         self._unwrap, self._only = unwrap, only
+        self._ties: list[tuple[str, str]] | None = None  # the names that were one weight at the first read
         self._owners = Owners(side) if follows_owners else None
         self._readers: list[ModuleReader] = []  # none where a state dict was given or returned
         self._keys: list[str] | None = None
@@ -81,13 +85,17 @@ class LiveState(dict[str, Any]):
         """That of the model of transformers that was given, or else an empty one."""
         return self._readers[0].config if self._readers else {}
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """What this process holds of each tensor that is not ignored."""
-        return local_tensors({name: value for name, value in self.items() if name not in self.ignored})
+    def tensors(self) -> dict[str, Any]:
+        """What this process holds of each tensor that is not ignored. Of an adapted weight, it is a `MergedShard`."""
+        held = local_tensors({name: value for name, value in self.items() if name not in self.ignored})
+        return held | {name: shard._replace(base=held[name]) for name, shard in self.merged.items() if name in held}
 
-    def read(self) -> None:
-        """Brings the entries up to date, or raises. It may use the trainer's collectives."""
-        state = self._state_dict(settles=True)
+    def read(self, with_peers: bool = True) -> None:
+        """Brings the entries up to date, or raises. It may use the trainer's collectives.
+
+        Not `with_peers`, it leaves the factors of adapters as they were.
+        """
+        state, shards = _without_adapters(self._state_dict(settles=True, with_peers=with_peers))
         if (keys := list(state)) != self._keys:
             self._name(keys, state)
             self._objects = []
@@ -102,6 +110,25 @@ class LiveState(dict[str, Any]):
                 self._refuse_copies(used)
             self.update(named)
             self._objects = objects
+        self.merged = {self._names[key]: shard for key, shard in shards.items() if key in self._names}
+        self._check_ties()
+
+    def _check_ties(self) -> None:
+        """A program has one tensor for two tied names. An adapter on one of them makes them two."""
+        if self.side != "source" or not self._readers:
+            return
+
+        def terms(name: str) -> Hashable:
+            return self.merged[name].identity if name in self.merged else ()
+
+        if self._ties is None:
+            first_name: dict[Hashable, str] = {}
+            pairs = ((name, first_name.setdefault((id(value), terms(name)), name)) for name, value in self.items())
+            self._ties = [(name, first) for name, first in pairs if name != first]
+        for name, first in self._ties:
+            if terms(name) != terms(first) and self.ignored.isdisjoint((name, first)):
+                message = f"the source's `{first}` and `{name}` were tied, and now have different adapters"
+                raise InvalidMapError(message, help="prepare anew")
 
     def replaced_by(self, given: Weights) -> LiveState:
         """What the user has passed to `rebind` in place of this. With None, it is the same side as it is now."""
@@ -110,7 +137,8 @@ class LiveState(dict[str, Any]):
         other._only, other._owners = self._only, copy.copy(self._owners)
         other._prepared_names = self._prepared_names if self._only is None else None
         other._placed = {name: placed for name, placed in self._placed.items() if placed}
-        other.read()
+        other._ties = self._ties
+        other.read(with_peers=False)
         if other.modules and other._owners:
             other._owners = Owners(self.side)  # they would keep the models of the old dict alive
         return other
@@ -122,7 +150,7 @@ class LiveState(dict[str, Any]):
         held = storages_of(models).intersection(map(storage_of, used)) if models else set()
         return lambda: held <= storages_of(models)
 
-    def _state_dict(self, settles: bool) -> Mapping[str, Any]:
+    def _state_dict(self, settles: bool, with_peers: bool = False) -> Mapping[str, Any]:
         given: Any = {} if self.given is None else self.given
         if callable(given) and not isinstance(given, Mapping | torch.nn.Module):
             given = given()
@@ -139,7 +167,7 @@ class LiveState(dict[str, Any]):
             self._readers = [ModuleReader(chunk, written=self.side == "target") for chunk in chunks]
         for chunk in chunks if settles else ():
             settle(chunk)
-        return merged_chunks([reader.read() for reader in self._readers])
+        return merged_chunks([reader.read(with_peers) for reader in self._readers])
 
     def _name(self, keys: list[str], state: Mapping[str, Any]) -> None:
         if self._only is None and (odd := [key for key in keys if not isinstance(key, str)]):
@@ -210,6 +238,14 @@ class LiveState(dict[str, Any]):
                 "`model.load_state_dict(state)` afterwards. If it is no weight, name it in `ignore`",
             )
         self._views = views
+
+
+def _without_adapters(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, MergedShard]]:
+    """The state with base weights in place of merged shards, and those."""
+    if MergedShard not in map(type, state.values()):
+        return state, {}
+    shards = {key: value for key, value in state.items() if type(value) is MergedShard}
+    return {**state, **{key: shard.base for key, shard in shards.items()}}, shards
 
 
 def _stands_for(placed: Placed | None, first: Placed | None) -> bool:

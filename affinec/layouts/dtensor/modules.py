@@ -10,6 +10,9 @@ import torch
 
 from affinec.cluster.torch_private import all_modules, is_fsdp2
 from affinec.errors import InvalidMapError
+from affinec.layouts.dtensor.adapted import AdaptedWeights
+from affinec.layouts.dtensor.peft_layers import PeftLayers
+from affinec.layouts.dtensor.zero3 import Partitions, is_partitioned
 from affinec.model import wrappers
 from affinec.model.transformers.installed import class_name, config_of
 
@@ -29,6 +32,7 @@ class ModuleReader:
     def __init__(self, module: torch.nn.Module, written: bool) -> None:
         self.module, self._written = module, written
         self._keys: list[str] = []
+        self._adapted, self._partitions = AdaptedWeights(), Partitions()
         self._survey()
 
     def _survey(self) -> None:
@@ -36,16 +40,11 @@ class ModuleReader:
         self._model: Any = next(filter(class_name, parts), None)
         self._fsdp1 = list(filter(_is_fsdp1, parts))
         self._megatron = any(type(part).__module__.startswith("megatron.") for part in parts)
-        self._adapters = {} if self._written else wrappers.adapter_layers(self.module)
+        self._peft = None if self._written else PeftLayers(self.module)
         if self._fsdp1 and self._written:
             raise InvalidMapError(
                 "an FSDP1 module cannot be a target, as its state dict is a copy",
                 help="pass `state = model.state_dict()`, and call `model.load_state_dict(state)` after each run",
-            )
-        if any(hasattr(parameter, "ds_tensor") for parameter in self.module.parameters()):
-            raise InvalidMapError(
-                "the module's parameters are partitioned by DeepSpeed's ZeRO-3, and cannot be read in place",
-                help="save a checkpoint and convert it",
             )
 
     @property
@@ -53,32 +52,41 @@ class ModuleReader:
         """That of the model of transformers within, if there is one."""
         return config_of(self._model)
 
-    def read(self) -> dict[str, Any]:
+    def read(self, with_peers: bool) -> dict[str, Any]:
+        """An adapted weight is a `MergedShard`. Only `with_peers` are its factors brought up to date."""
         with self._fsdp1_shards():
             state = self.module.state_dict(keep_vars=not self._fsdp1)
         if (keys := list(state)) != self._keys:
             if self._keys:
                 self._survey()
-            self._keys, self._no_weights = keys, list(filter(self._is_no_weight, keys))
-            self._ties = self._copied_ties(keys)
-        wrappers.check_merged(self.module, self._adapters)
+            # Megatron's extra state is that of its kernels.
+            self._keys, self._no_weights = keys, [k for k in keys if self._megatron and k.endswith("._extra_state")]
         for key in self._no_weights:
             del state[key]
-        return state | {key: state[first] for key, first in self._ties.items()} if self._ties else state
+        if "deepspeed" in sys.modules and any(map(is_partitioned, state.values())):
+            self._refuse_zero3_target()
+            state = self._partitions.read(state)
+        if not self._peft:
+            return self._with_copied_ties(state)
+        weights, terms = self._peft.read(state)
+        weights = self._with_copied_ties(weights)
+        return weights | self._adapted.read(weights, terms, state, with_peers)
 
-    def _is_no_weight(self, key: str) -> bool:
-        """A merged adapter is in the weights already, and Megatron's extra state is that of its kernels."""
-        if self._adapters and wrappers.is_adapter_key(key, self._adapters):
-            return True
-        return self._megatron and key.endswith("._extra_state")
+    def _refuse_zero3_target(self) -> None:
+        if self._written:
+            raise InvalidMapError(
+                "a module under ZeRO-3 cannot be a target: its optimizer would bring the old weights back",
+                help="fill the model before DeepSpeed partitions it",
+            )
 
-    def _copied_ties(self, keys: list[str]) -> dict[str, str]:
+    def _with_copied_ties(self, state: dict[str, Any]) -> dict[str, Any]:
         """FSDP1 copies a tied tensor once for each name, so only the model can say which keys are one."""
-        tied = getattr(self._model, "all_tied_weights_keys", {}) if self._fsdp1 else {}
-        kept = set(keys) - set(self._no_weights)
-        key_of = {name: key for key, name in wrappers.own_names(kept).items()} if tied else {}
+        if not (tied := getattr(self._model, "all_tied_weights_keys", {}) if self._fsdp1 else {}):
+            return state
+        trained_copies = self._peft.heads if self._peft else ()
+        key_of = {name: key for key, name in wrappers.own_names(state).items() if not key.startswith(trained_copies)}
         pairs = [(key_of[name], key_of[first]) for name, first in tied.items() if {name, first} <= key_of.keys()]
-        return {key: first for key, first in pairs if "modules_to_save" not in key + first}
+        return state | {key: state[first] for key, first in pairs}
 
     @contextlib.contextmanager
     def _fsdp1_shards(self) -> Iterator[None]:

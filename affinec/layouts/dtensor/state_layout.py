@@ -145,11 +145,13 @@ class _StateReader:
     def _by_storage(self, name: str, links: TensorLinks | None) -> Iterator[tuple[DType, Sharding]]:
         kinds: dict[tuple[DType, Shape, int], dict[int, StateEntry]] = {}
         for number, entry in self.state.entries[name].items():
-            kinds.setdefault((entry.dtype, entry.placement.partial, entry.placement.scale), {})[number] = entry
+            dtype = DType.f32 if entry.placement.merged else entry.dtype
+            kinds.setdefault((dtype, entry.placement.partial, entry.placement.scale), {})[number] = entry
         for (dtype, _, scale), entries in kinds.items():
             spread, variants = self.builder.spread(self._held_by_rank(name, entries, self._real_shapes(name, entries)))
             shape, encoding = self.state.shape_of(name), Encoding(Fraction(scale), self._partial_axes(name, entries))
-            shards = [_shard(held, shape, links, encoding) for held in variants]
+            cut_shapes = {len(shape): shape, 1: (math.prod(shape),)}  # a flattened tensor has indices on one axis
+            shards = [_shard(held, cut_shapes[len(held)], links, encoding) for held in variants]
             yield dtype, self.builder.sharding_by_variant(spread, shards)
 
     def _contents(self, name: str) -> tuple[Sequence[str], TensorLinks | None]:
@@ -217,10 +219,10 @@ class _StateReader:
         for choice in (0, -1) if real else (0,):
             held = {}
             for number, (_, _, placement, _) in entries.items():
-                cuts = possible_cuts(placement.shape, placement.cuts, placement.mesh)[choice]
+                cuts = possible_cuts(placement.cut_shape, placement.cuts, placement.mesh)[choice]
                 for process, position in self.state.descriptions[number].positions.items():
                     coordinate = position.coordinates[placement.mesh_number] if cuts else ()
-                    runs = held_runs(placement.shape, cuts, placement.mesh, coordinate)
+                    runs = held_runs(placement.cut_shape, cuts, placement.mesh, coordinate)
                     held[process] = tuple((run,) for run in placement.box) or runs
             if held not in fitting and all(tuple(map(length, held[p])) == shape for p, shape in real.items()):
                 fitting.append(held)

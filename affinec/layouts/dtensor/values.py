@@ -107,6 +107,11 @@ class Placed(NamedTuple):
     partial: tuple[int, ...] = ()  # the mesh axes along which it is addends
     scale: int = 1  # the sum of the addends is the value times this
     box: tuple[tuple[int, int], ...] = ()  # of a ShardedTensor: the start and the size of this shard, by axis
+    flat: bool = False  # whether it is flattened before it is cut, as by ZeRO-3
+
+    @property
+    def cut_shape(self) -> Shape:
+        return (math.prod(self.shape),) if self.flat else self.shape
 
     @property
     def is_whole(self) -> bool:
@@ -141,7 +146,8 @@ def placed_as(name: str, value: Any) -> Placed | None:
     order = shard_order(value)
     if len(order) == len(cuts) and all(cut.split_factor == 1 for cut in cuts):
         cuts.sort(key=lambda cut: order.index(cut.mesh_axis))
-    return Placed(tuple(value.shape), mesh, tuple(cuts), tuple(partial), math.prod(averaged))
+    shape = getattr(value, "unflattened_shape", tuple(value.shape))
+    return Placed(shape, mesh, tuple(cuts), tuple(partial), math.prod(averaged), flat=len(shape) != value.ndim)
 
 
 def mesh_coordinate(mesh: Any) -> list[int]:

@@ -1,5 +1,6 @@
 """Checks the tensors that a process brings, and makes an address space of them."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping
 from itertools import compress
@@ -12,13 +13,15 @@ import torch
 from affinec.cluster.torch_private import local_tensor, local_tensors_of, with_counters
 from affinec.errors import TransferError, suggest
 from affinec.geometry.blocks import Blocks, dense_strides, merge_axes
-from affinec.geometry.columns import Ints, ints
+from affinec.geometry.columns import Ints, bounds_of, ints
 from affinec.geometry.meter import Meter
 from affinec.geometry.radix import digits_of, to_boxes
 from affinec.ir.budget import rank_at
-from affinec.ir.dtypes import DType
+from affinec.ir.dtypes import DType, as_dtype
 from affinec.ir.layout import Buffer, LayoutIR, Shape
+from affinec.layouts.dtensor.local_factors import LocalFactors
 from affinec.layouts.dtensor.values import same_objects
+from affinec.lower.merges import MERGED
 from affinec.lower.spaces import AddressSpace
 from affinec.runtime import devices
 from affinec.runtime.bind.placements import PlacementCheck
@@ -78,6 +81,13 @@ def buffer_fault(tensor: Any, buffer: Buffer, variant: int, written: bool) -> st
     return None
 
 
+def _as_stored(buffer: Buffer, base: torch.Tensor) -> Buffer:
+    """A merged buffer is computed in f32, so the layout may have that for it, whatever its base weight has."""
+    if any(part.partial for part in buffer.parts):
+        raise TransferError(f"source buffer `{buffer.name}` has an adapter, so it cannot be an addend")
+    return buffer._replace(dtype=as_dtype(base.dtype)) if buffer.dtype == DType.f32 else buffer
+
+
 class Side:
     """The source or the target buffers of one process."""
 
@@ -107,13 +117,20 @@ class Side:
         """These keep the memory alive, and remember where each buffer was."""
         self._addresses, self._dtypes = _addresses(self.views), [view.dtype for view in self.views]
         self.device = self._one_device()
+        self.factors = self._factors_now()
+        """By name, those of the buffers that adapters are merged into."""
+
+    def _factors_now(self) -> dict[str, LocalFactors]:
+        merged = getattr(self.given, "merged", None)
+        return {name: merged[name].factors for name in self._names if name in merged} if merged else {}
 
     def _check(self, layout: LayoutIR, rank: Any, held: list[tuple[int, Buffer, int]], values: list[Any]) -> None:
         placements = PlacementCheck(layout, rank)
         faults: list[str] = []
         for (_, buffer, variant), value in zip(held, values, strict=True):
             if value is not None or buffer.name in self.given:
-                fault = buffer_fault(local_tensor(value), buffer, variant, self.name == "target")
+                stored = _as_stored(buffer, value) if buffer.name in getattr(self.given, "merged", ()) else buffer
+                fault = buffer_fault(local_tensor(value), stored, variant, self.name == "target")
                 fault = fault or placements.fault(value, buffer, variant)
             else:
                 near = suggest(buffer.name, map(str, self.ignored)) if len(faults) < _SHOWN else ""
@@ -137,6 +154,8 @@ class Side:
 
     def has_moved(self) -> bool:
         """Whether a buffer is no longer where, or what, it was. Each run asks, so all loops are built-in ones."""
+        if self._factors_now() != self.factors:
+            return True
         values: list[Any] = list(map(self.given.get, self._names))
         same = same_objects(values, self._values)
         tensors = values if same and not self._has_wrappers else local_tensors_of(values)
@@ -154,7 +173,7 @@ class Side:
         return False
 
     def is_at(self, other: "Side") -> bool:
-        return self._addresses == other._addresses
+        return self._addresses == other._addresses and self.factors == other.factors
 
     def freed(self) -> str | None:
         """The name of a buffer whose bound memory is gone, as its storage was resized."""
@@ -218,9 +237,9 @@ class TensorSpace(AddressSpace):
         self._forms = list(forms)
 
     def resolve(self, blocks: Blocks, space: int, shards: Ints, widths: Ints) -> tuple[Ints, Blocks]:
-        if not self._forms or not (form := self.form[shards]).any():
+        if not self._forms or not ((form := self.form[shards]) > 0).any():
             return super().resolve(blocks, space, shards, widths)
-        rows, parts = [np.flatnonzero(form == 0)], [blocks[form == 0]]
+        rows, parts = [np.flatnonzero(form <= 0)], [blocks[form <= 0]]
         for number in np.unique(form[form > 0]).tolist():
             group = np.flatnonzero(form == number)
             within, part = _restride(blocks[group], space, *self._forms[number - 1])
@@ -239,6 +258,24 @@ class Memory(TensorSpace):
         super().__init__(dict(zip(numbers, source.views + target.views, strict=True)), len(program.plan.buffers))
         self.dtypes = np.zeros(len(program.plan.buffers), np.int64)
         self.dtypes[numbers] = [buffer.dtype for _, buffer, _ in source.held + target.held]
+        self.merged = {number: source.factors[b.name] for number, b, _ in source.held if b.name in source.factors}
+        self._unmerged = self._set_merged_apart() if self.merged else None
+
+    @property
+    def unmerged(self) -> "Memory":
+        """The same buffers as they are in memory, with no adapters."""
+        return self._unmerged or self
+
+    def _set_merged_apart(self) -> "Memory":
+        """Gives the merged buffers made-up addresses, and a form with which nothing but an engine reads them."""
+        unmerged, numbers = copy.copy(self), list(self.merged)
+        unmerged.dtypes, unmerged.form = self.dtypes.copy(), self.form.copy()
+        unmerged.dtypes[numbers] = [as_dtype(self.tensors[number].dtype) for number in numbers]
+        addresses = self.address_of(np.arange(len(self.dtypes)))
+        addresses[numbers] = MERGED + bounds_of([self.tensors[n].numel() * DType.f32.size for n in numbers])[:-1]
+        self.place(addresses)
+        self.form[numbers] = -1
+        return unmerged
 
     def bytes_of(self, buffer: int, element: int, nbytes: int) -> torch.Tensor:
         """A run of a contiguous buffer, as uint8."""

@@ -50,6 +50,8 @@ class OverflowCheck:
                 written = self._narrowest.get(tensor.base, buffer.dtype)
                 if written == buffer.dtype or (tensor.derived and not tensor.derived.is_scales):
                     continue
+                if written == DType.bf16 and number in holdings.memory.merged:
+                    continue  # it has nearly the range of f32, and a look would merge everything a second time
                 # A scale stands for the largest value of its block, and an addend for a sum of its like.
                 factor = LARGEST[DType.f8e4m3] if tensor.derived else 1.0
                 factor *= math.prod(self._source.mesh[axis][1] for axis in part.partial) / abs(float(part.scale))

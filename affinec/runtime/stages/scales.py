@@ -190,7 +190,7 @@ class _ComputingEngine:
 
     def __init__(self, engine: Engine, space: ComputedSpace, table: int, memory: Callable[[], AddressSpace]) -> None:
         self._engine, self._space, self._table, self._memory = engine, space, table, memory
-        self.bind_blocks = engine.bind_blocks
+        self.bind_blocks, self.bind_merges = engine.bind_blocks, engine.bind_merges
 
     def _apart(self, copies: Copies) -> tuple[Ints, Copies, Ints, BlockCopies]:
         """The plain copies and the block copies, each after their rows."""

@@ -14,7 +14,7 @@ from affinec.engines.cuda import tables as cuda_tables
 from affinec.engines.table import ZERO, Copies, Repeats
 from affinec.geometry.blocks import dense_strides
 from affinec.ir.dtypes import DType
-from tests.engines import oracle
+from tests.engines import merges, oracle
 from tests.engines.oracle import FLOATS, Case, random_case, table, unsigned
 
 ALL = []
@@ -275,3 +275,15 @@ def threads_need_no_context_and_are_left_with_none(machine):
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(work, range(8))) == [0] * 8
+
+
+@check
+def merges_have_the_bits_of_exact_arithmetic(machine):
+    for seed in range(6):
+        case = merges.random_case(seed)
+        address = machine.upload(case.arena)
+        records, bounds = case.records(address)
+        bound = machine.engine.bind_merges(records, bounds)
+        for step in range(len(bounds) - 1):
+            bound.run(step)
+        assert_array_equal(machine.read(address, len(case.arena)), case.expected(), f"seed {seed}")

@@ -38,6 +38,7 @@ inline unsigned __float_as_uint(float x) { return same_bits<unsigned>(x); }
 inline float __uint_as_float(unsigned x) { return same_bits<float>(x); }
 inline long long __double_as_longlong(double x) { return same_bits<long long>(x); }
 inline double __longlong_as_double(long long x) { return same_bits<double>(x); }
+inline double __fma_rn(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline void atomicMax(unsigned *largest, unsigned value) { *largest = *largest < value ? value : *largest; }
 inline void atomicAdd(unsigned long long *sum, unsigned long long value) { *sum += value; }
