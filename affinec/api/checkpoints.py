@@ -38,6 +38,7 @@ def convert(
     ignore: Sequence[str] = (),
     allow_mismatch: bool = False,
     allow_unscaled: bool = False,
+    adapter: PathText | None = None,
     base_only: bool = False,
     config: object = None,
     prefix: str | None = None,
@@ -55,7 +56,7 @@ def convert(
     if (spec is None) == (to is None):
         raise OptionError(f"give either {option('spec')} or {option('to')}")
     expect("`to`", to, str | None, "a string such as 'vllm:tp=4'")
-    input = Input.of(source, prefix, from_, spec, params, config)
+    input = Input.of(source, prefix, from_, spec, params, config, adapter)
     preset, usual_names = (Preset("hf"), "rank") if to is None else resolve_target(to)
     preset, names = preset.with_dtype(dtype), file_names or usual_names
     if quantize is not None:

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 
 from affinec.api.checkpoints import patterns, without_dtype
+from affinec.api.peft_targets import has_lora_layers, loads_of
+from affinec.checkpoint.decide.adapters import AdapterUse, with_adapter_applied
 from affinec.checkpoint.decide.conversion import identified, read_weights
 from affinec.checkpoint.decide.fp8 import read_fp8
 from affinec.checkpoint.decide.layouts import Input, Opened, PathText
-from affinec.checkpoint.decide.output_files import refuse_unapplied_adapter
 from affinec.checkpoint.decide.pairing import pair
 from affinec.checkpoint.decide.quantized import find_quantization
 from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_ignored_scales
@@ -44,10 +45,13 @@ from affinec.lower.spaces import Bytes, Shards
 from affinec.model.mismatch import within_modules
 from affinec.model.tensor_map import TensorMap
 from affinec.model.transformers.buffers import computed_buffers, set_buffers
+from affinec.model.transformers.child import one_child
 from affinec.plan.planner import plan_transfers
 from affinec.runtime import devices
 from affinec.runtime.bind.aliasing import overlapping
 from affinec.runtime.bind.buffers import TensorSpace, buffer_fault, torch_dtype
+
+_KEYWORDS = ("config", "prefix", "from_", "ignore", "allow_mismatch", "allow_unscaled", "adapter", "base_only")
 
 
 def load_into(
@@ -61,6 +65,7 @@ def load_into(
     ignore: Sequence[str] = (),
     allow_mismatch: bool = False,
     allow_unscaled: bool = False,
+    adapter: PathText | None = None,
     base_only: bool = False,
     config: object = None,
     prefix: str | None = None,
@@ -82,30 +87,41 @@ def load_into(
     state.read()
     refuse_ignored_scales(state.ignored, state, "`ignore`")
     choices = Choices(allow_mismatch=allow_mismatch, allow_unscaled=allow_unscaled)
-    with caller_keywords(("config", "prefix", "from_", "ignore", "allow_mismatch", "allow_unscaled", "base_only")):
-        input = Input.of(checkpoint, prefix, from_, config=config)
+    with caller_keywords(_KEYWORDS):
+        input = Input.of(checkpoint, prefix, from_, config=config, adapter=adapter)
         opened = input.open(state.config, lazy=True)
         refuse_unpublished(opened.checkpoint.unpublished, state.ignore)
-        if not base_only:
-            stored = Weights(opened.checkpoint, opened.layout)
-            refuse_unapplied_adapter(stored, "`load_into` does not apply it")
         buffers = [(module, computed_buffers(module, partial(_ignores, state))) for module in state.modules]
-        if preset is not None:
-            with input.naming_config(opened.checkpoint):
+        with input.naming_config(opened.checkpoint), one_child():
+            if preset is None:
+                # A model's own config says best what its tensors are called, and the checkpoint's how they are stored.
+                opened = opened._replace(config=quantized_as(state.config or opened.config, opened.config))
+                fills = []  # all are checked before any is written
+                for source, part in _loads(opened, input, state, base_only):
+                    fills.append(_planned(source, part, bool(state.config), strict, allow_unscaled))
+                for fill in fills:
+                    fill()
+            else:
+                opened = with_adapter_applied(opened, input, base_only, AdapterUse(memory_beside_caller()))
                 _load_preset(opened, state, replace(Preset.parse(preset), as_typed=preset), rank, device, choices)
-        else:
-            # A model's own config says best what its tensors are called, and the checkpoint's how that is quantized.
-            config = quantized_as(state.config or opened.config, opened.config)
-            _load_state(opened._replace(config=config), state, strict, allow_unscaled)
     for module, values in buffers:
         set_buffers(module, values)
 
 
-def _load_state(opened: Opened, state: LiveState, strict: bool | None, allow_unscaled: bool) -> None:
+def _loads(opened: Opened, input: Input, state: LiveState, base_only: bool) -> list[tuple[Opened, LiveState]]:
+    if has_lora_layers(state):
+        return loads_of(opened, input, state, base_only)
+    return [(with_adapter_applied(opened, input, base_only, AdapterUse(memory_beside_caller())), state)]
+
+
+def _planned(
+    opened: Opened, state: LiveState, has_config: bool, strict: bool | None, allow_unscaled: bool
+) -> Callable[[], None]:
+    """Pairs the tensors, and returns what fills them."""
     if not (tensors := state.tensors()):
         if not state:
             raise AffinecError("the target has no tensors", help="name a `preset` to have an empty dict filled")
-        return  # this process is outside the meshes of its DTensors
+        return lambda: None  # this process is outside the meshes of its DTensors
     entries, position = describe(state, tensors)
     if sums := [entry.name for entry in entries if entry.placement.partial]:
         raise InvalidMapError(f"the target's `{sums[0]}` is Partial", help="make it Replicate or Shard")
@@ -124,7 +140,7 @@ def _load_state(opened: Opened, state: LiveState, strict: bool | None, allow_uns
         text = f"{opened.checkpoint.path} has {some(unused)}, which the target lacks"
         # transformers loads a model's body from the files of one with another head.
         in_layers = any(part.isdigit() for name in unused for part in name.split("."))
-        only_heads = bool(state.config) and not in_layers and not within_modules(unused, layout.tensors)
+        only_heads = has_config and not in_layers and not within_modules(unused, layout.tensors)
         if strict or not only_heads:
             help = (
                 "if it is a part of the model, such as a pipeline stage, pass strict=False; else name them in `ignore`"
@@ -132,7 +148,8 @@ def _load_state(opened: Opened, state: LiveState, strict: bool | None, allow_uns
             raise InvalidMapError(text, help=help)
         warnings.warn(f"{text}; strict=False says that this is meant", ModelWarning, stacklevel=3)
     check_unscaled_casts(source, layout, opened.config, allow_unscaled)
-    _fill(opened.checkpoint, plan_transfers(source, layout), 0, tensors, state)
+    plan = plan_transfers(source, layout)
+    return lambda: _fill(opened.checkpoint, plan, 0, tensors, state)
 
 
 def _load_preset(

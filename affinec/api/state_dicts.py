@@ -45,8 +45,8 @@ class _Target(LiveState):
 
     _buffers: Sequence[torch.Tensor] = ()
 
-    def read(self) -> None:
-        super().read()
+    def read(self, with_peers: bool = True) -> None:
+        super().read(with_peers)
         if not same_objects(buffers := [each for module in self.modules for each in module.buffers()], self._buffers):
             for module in self.modules if self.config else ():
                 set_buffers(module, computed_buffers(module, self._ignores, strict=False), keeps_rounded=True)

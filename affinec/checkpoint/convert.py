@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from affinec.checkpoint.console import note, note_limits, progress_bar, warn
+from affinec.checkpoint.decide.adapters import AdapterUse, with_adapter_applied
 from affinec.checkpoint.decide.advice import advise_on_output
 from affinec.checkpoint.decide.checks import check_output, check_spec_buffers
 from affinec.checkpoint.decide.conversion import read_weights
 from affinec.checkpoint.decide.layouts import Input
-from affinec.checkpoint.decide.output_files import output_contents, refuse_unapplied_adapter
+from affinec.checkpoint.decide.output_files import output_contents
 from affinec.checkpoint.decide.ties import tied_buffers
 from affinec.checkpoint.decide.weights import Choices, Weights
 from affinec.checkpoint.execute import system
@@ -37,6 +38,7 @@ from affinec.formats.registry import outputs
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.presets.specs import Preset
 from affinec.lower.gather import LoadCopier
+from affinec.model.transformers.child import one_child
 from affinec.plan.planner import plan_transfers
 
 _MAX_GROUP = 16
@@ -56,6 +58,11 @@ class Request(NamedTuple):
     memory: int
     alone: bool  # even under torchrun
 
+    @property
+    def casts(self) -> bool:
+        """Whether a tensor may get another dtype."""
+        return self.to is None or self.choices.dtype is not None
+
 
 def convert(input: Input, destination: Destination, request: Request) -> Output | None:
     """Converts, together with the other processes if torchrun started this one. Process 0 gets the output."""
@@ -66,11 +73,10 @@ def convert(input: Input, destination: Destination, request: Request) -> Output 
     ):
         with all_or_none(control):
             opened = input.open()
-            destination.check(filter(None, [input.path, input.spec, input.config_path]))
-            if not request.choices.base_only and (request.options.file_names != "hf" or input.prefix):
-                stored = Weights(opened.checkpoint, opened.layout)
-                refuse_unapplied_adapter(stored, "no loader of this output would apply it")
-            with input.naming_config(opened.checkpoint):
+            destination.check(filter(None, [input.path, input.spec, input.config_path, input.adapter]))
+            with input.naming_config(opened.checkpoint), one_child():
+                use = AdapterUse(request.memory, request.options.file_names, casts=request.casts)
+                opened = with_adapter_applied(opened, input, request.choices.base_only, use)
                 weights, target = read_weights(opened, request.to, request.choices, request.memory)
             if request.to is not None:
                 weights = check_output(weights, target, request.choices)
@@ -162,7 +168,8 @@ class Conversion:
                 progress(done)
 
             help = f"choose a wider dtype, or leave the tensor as it is with {option('keep_dtype')}"
-            guard = None if self._choices.dtype is None else OverflowGuard(LoadCopier(), self._plan.tensors, help)
+            narrows = self._choices.dtype is not None or self._checkpoint.merged_adapter
+            guard = OverflowGuard(LoadCopier(), self._plan.tensors, help) if narrows else None
             workers = Workers(self._checkpoint, threads, window, tick, guard)
             for group in groups:
                 shards = np.concatenate([self._files.shards[number] for number in group])

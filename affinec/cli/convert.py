@@ -79,8 +79,11 @@ def command(
     allow_mismatch: Annotated[
         bool, typer.Option("--allow-mismatch", help="Only warn if weights differ from their config or their replicas.")
     ] = False,
+    adapter: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="A LoRA adapter, or a trainer's checkpoint of one, to merge.")
+    ] = None,
     base_only: Annotated[
-        bool, typer.Option("--base-only", help="Leave behind the adapters that lie beside the model.")
+        bool, typer.Option("--base-only", help="Leave behind the adapters that IN has beside or within the model.")
     ] = False,
     allow_unscaled: Annotated[
         bool, typer.Option("--allow-unscaled", help="Cast to or from 8-bit floats that have no scales.")
@@ -117,6 +120,7 @@ def command(
             ignore=ignore or (),
             allow_mismatch=allow_mismatch,
             allow_unscaled=allow_unscaled,
+            adapter=adapter,
             base_only=base_only,
             config=config,
             prefix=prefix,

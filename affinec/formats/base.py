@@ -18,6 +18,7 @@ from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.presets.megatron_settings import RunSettings
 from affinec.lower.spaces import AddressSpace, Loader, Reads
+from affinec.model.peft_files import AdapterConfig
 
 PART_BYTES = 5 * 10**9
 
@@ -142,6 +143,10 @@ class Checkpoint(AddressSpace):
         self.ranks = [0]  # those that have files
         self.left_out: dict[str, dict[str, None]] = {}  # names of entries, by the reason: see `leave_out`
         self.unpublished: dict[str, SmallTensor] = {}  # they change what the model computes, but no config has them
+
+        # No format sets these: see checkpoint/decide/adapters.py.
+        self.adapter_config: AdapterConfig | None = None  # if its tensors are taken for an adapter
+        self.merged_adapter: Checkpoint | None = None  # that is merged into its tensors as they are read
 
         # With neither a layout nor a preset, a checkpoint of one rank holds whole tensors.
         self.layout: LayoutIR | None = None  # if the files record it

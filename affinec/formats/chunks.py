@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -158,12 +158,21 @@ class UnopenedChunks:
         return self._opened
 
 
+class LoadedTensor(Protocol):
+    """One that puts its own bytes together, as `Chunks` does."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def load(self, reads: Reads, gatherer: Gatherer, memory: Bytes) -> None: ...
+
+
 class ChunkedTensors:
     """Addresses beyond those of the files, where such tensors lie end to end."""
 
     def __init__(self) -> None:
         self.lazy = False  # whether a format should leave chunks unopened, for a reader that needs few of them
-        self._tensors: list[Chunks | ByteRuns | UnopenedChunks] = []
+        self._tensors: list[LoadedTensor | ByteRuns | UnopenedChunks] = []
         self._opening = threading.Lock()
         self._bases = [FIRST_ADDRESS]
         self._disjoint: set[bytes] = set()  # the fingerprints of the sets of chunks that do not overlap
@@ -179,7 +188,7 @@ class ChunkedTensors:
         """Returns the tensor's address. Chunks that overlap, or leave a gap, are a `ValueError`."""
         self._check_boxes(chunks.origin, chunks.extent, chunks.shape)
         runs = chunks.as_runs()
-        return self._add(chunks) if runs is None else self.add_runs(runs)
+        return self.add(chunks) if runs is None else self.add_runs(runs)
 
     def add_unopened(self, dtype: DType, shape: Shape, boxes: Sequence[Box], open: Callable[[Box], SavedTensor]) -> int:
         """As `add_chunks`, for a tensor of at least one axis. `open` finds the chunk of a box that is not empty."""
@@ -187,7 +196,7 @@ class ChunkedTensors:
             _check_inside(origin, extent, shape)
         chunks = UnopenedChunks(dtype, shape, boxes, open)
         self._check_boxes(chunks.origin, chunks.extent, shape)
-        return self._add(chunks)
+        return self.add(chunks)
 
     def _check_boxes(self, origin: Ints, extent: Ints, shape: Shape) -> None:
         key = fingerprint(origin, extent)
@@ -198,7 +207,7 @@ class ChunkedTensors:
         if held != size:
             raise ValueError(f"its chunks hold {held} of its {size} elements")
 
-    def _opened(self, number: int, start: Ints, stop: Ints) -> Chunks | ByteRuns:
+    def _opened(self, number: int, start: Ints, stop: Ints) -> LoadedTensor | ByteRuns:
         """A tensor, with at least the chunks that some ranges of addresses lie in."""
         if not isinstance(tensor := self._tensors[number], UnopenedChunks):
             return tensor
@@ -207,9 +216,10 @@ class ChunkedTensors:
 
     def add_runs(self, runs: ByteRuns) -> int:
         """Returns the tensor's address."""
-        return int(runs.address[0]) if len(runs.address) == 1 else self._add(runs)
+        return int(runs.address[0]) if len(runs.address) == 1 else self.add(runs)
 
-    def _add(self, tensor: Chunks | ByteRuns | UnopenedChunks) -> int:
+    def add(self, tensor: LoadedTensor | ByteRuns | UnopenedChunks) -> int:
+        """Returns the tensor's address."""
         self._tensors.append(tensor)
         self._bases.append(self._bases[-1] + tensor.nbytes + GAP)
         if self._bases[-1] > _LAST_ADDRESS:

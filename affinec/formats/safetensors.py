@@ -221,7 +221,7 @@ class SafetensorsOutput(Output):
 
 class Safetensors(Checkpoint):
     outputs = dict.fromkeys(("rank", "hf", "vllm", "adapter"), SafetensorsOutput)
-    targets: ClassVar = {"hf": "hf"}
+    targets: ClassVar = {"hf": "hf", "adapter": "hf"}
 
     @staticmethod
     def detect(path: Path) -> bool:

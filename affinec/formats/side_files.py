@@ -118,15 +118,16 @@ def _trained_with(folder: Path) -> dict[str, Path]:
 def find_side_files(checkpoint: Checkpoint, config: Path | None) -> dict[str, Path]:
     """The files to copy, by their names in the output. A `config` that was given is a file or a folder.
 
-    The tokenizer, the chat template and the settings are the nearest of the run, and those of `config` only if it has
-    none. For any other file, `config` wins.
+    The tokenizer, the chat template and the settings are the nearest of the run, a merged adapter's first, and those of
+    `config` only if it has none. For any other file, `config` wins.
     """
     found = dict(_side_files(checkpoint.config_folder))
     if config is not None:
         given = dict(_side_files(config)) if config.is_dir() else {CONFIG: config}
         found |= {name: path for name, path in given.items() if name != HEADER_METADATA}
     # NeMo and Megatron-Bridge give the tokenizer a folder of its own.
-    places = [place for folder in run_folders(checkpoint.folder) for place in (folder, folder / "tokenizer")]
+    runs = filter(None, (checkpoint.merged_adapter, checkpoint))
+    places = [place for run in runs for folder in run_folders(run.folder) for place in (folder, folder / "tokenizer")]
     for own in map(_trained_with, reversed(places)):
         outdated = superseded(found, own)
         if "tokenizer_config.json" in own and b'"chat_template"' in own["tokenizer_config.json"].read_bytes():

@@ -11,7 +11,7 @@ _INSERTED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _AROUND = "module."
 """DDP, DeepSpeed and Megatron's wrappers put this before every name."""
 
-_AROUND_PEFT = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 _WITHIN_PEFT = re.compile(r"(?<![^.])(base_layer|token_adapter|modules_to_save\.[^.]+)\.")
 _ADAPTER = re.compile(r"(?<![^.])lora_(A|B|embedding_A|embedding_B|magnitude_vector)\.")
 _LEARNT_PROMPT = re.compile(r"(?<![^.])prompt_encoder\.[^.]+\.embedding\.weight$")
@@ -49,8 +49,8 @@ def own_names(keys: Collection[str], maybe_unmerged: bool = False) -> dict[str, 
 
 
 def _without_peft(names: dict[str, str]) -> dict[str, str]:
-    if all(name.startswith(_AROUND_PEFT) for name in names.values()):
-        names = {key: name.removeprefix(_AROUND_PEFT) for key, name in names.items()}
+    if all(name.startswith(PEFT_PREFIX) for name in names.values()):
+        names = {key: name.removeprefix(PEFT_PREFIX) for key, name in names.items()}
     # `modules_to_save` is a trained copy, which stands in for the original beside it.
     copied = {name.partition("modules_to_save.")[0] for name in names.values() if "modules_to_save." in name}
     replaced = tuple(f"{stem}original_module." for stem in copied)

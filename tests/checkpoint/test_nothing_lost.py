@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import affinec
 from tests.checkpoint.models import LLAMA, assert_equal, config_in, hf_folder, reloaded, weights_of
-from tests.checkpoint.support import run, snapshot
+from tests.checkpoint.support import snapshot
 from tests.model.tiny_models import tiny
 
 pytestmark = [pytest.mark.usefixtures("quick_disk"), pytest.mark.filterwarnings("ignore:torch.distributed is")]
@@ -226,18 +226,25 @@ def test_force_sets_aside_what_a_loader_would_mix_into_the_new_files(base):
 
 
 @pytest.mark.parametrize("place", ["", "lora_adapter"])
-def test_an_adapter_that_would_have_no_effect_is_refused_unless_the_base_model_is_wanted(tmp_path, place):
+def test_an_adapter_that_would_have_no_effect_is_merged_unless_the_base_model_is_wanted(tmp_path, place):
     source, weights = hf_folder(tmp_path / "in", LLAMA, weights_of(LLAMA)), weights_of(LLAMA)
-    adapter_in(source / place)
+    name = "model.layers.0.mlp.up_proj.weight"
+    rows, columns = weights[name].shape
+    a, b = torch.arange(2.0 * columns).view(2, -1), torch.arange(2.0 * rows).view(-1, 2)
+    factors = {f"base_model.model.{name[:-7]}.lora_{side}.weight": each for side, each in (("A", a), ("B", b))}
+    hf_folder(source / place, None, factors, "adapter_model.safetensors")
+    (source / place / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 0.5}')
+    merged = weights | {name: (weights[name].double() + (b @ a).double() / 4).to(weights[name].dtype)}
     for to in TARGETS:
-        said = run("convert", source, tmp_path / "tried", "--to", to, "--force")
-        assert said == 0 if to == "hf" else "pass --base-only" in said
+        assert bool(list(through(to, source).rglob("adapter*"))) == (to == "hf")
+        assert_equal(load_file(tmp_path / "out" / "model.safetensors"), weights if to == "hf" else merged)
+        for name in ("middle", "out"):
+            shutil.rmtree(tmp_path / name)
         assert not list(through(to, source, base_only=True).rglob("adapter*"))
         assert_equal(reloaded(tmp_path / "out"), weights)
     for keywords in {}, {"preset": "hf"}:
-        with pytest.raises(affinec.FormatError, match="base_only=True"):
-            affinec.load_into(source, state := weights_of(LLAMA, seed=1), **keywords)
-        assert_equal(state, weights_of(LLAMA, seed=1))
+        affinec.load_into(source, state := weights_of(LLAMA, seed=1), **keywords)
+        assert_equal(state, merged)
         affinec.load_into(source, state, base_only=True, **keywords)
         assert_equal(state, weights)
 

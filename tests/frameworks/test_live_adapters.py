@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard
+from transformers import AutoModelForCausalLM
 
 import affinec
 from affinec.runtime.stages import merges
@@ -251,7 +252,34 @@ def along_the_last_axis(parameter):
     return Shard(parameter.ndim - 1) if parameter.shape[-1] % 3 == 0 else None
 
 
-def sharded_checks():
+def save_checkpoints_of_deepspeed_and_verl(root):
+    """Each is saved with the frozen weights, and without."""
+    for stage in (2, 3):
+        engine = with_deepspeed(trained("trained copies"), stage=stage)
+        for name, only_trained in (("whole", False), ("trained", True)):
+            engine.save_checkpoint(root / f"zero {stage}, {name}", exclude_frozen_parameters=only_trained)
+            if dist.get_rank() == 0:
+                engine.peft_config["default"].save_pretrained(root / f"zero {stage}, {name}")
+    state = fully_shard(trained("plain"), mesh=init_device_mesh("cpu", (3,))).state_dict()
+    for name, part in (("whole", ""), ("trained", "lora_")):
+        (actor := root / f"verl, {name}" / "global_step_5" / "actor").mkdir(parents=True, exist_ok=True)
+        saved = {key: value for key, value in state.items() if part in key}
+        torch.save(saved, actor / f"model_world_size_3_rank_{dist.get_rank()}.pt")
+        if dist.get_rank() == 0:
+            base_of("llama").config.save_pretrained(actor / "huggingface")
+            (actor / "lora_train_meta.json").write_text('{"r": 3, "lora_alpha": 5, "task_type": "CAUSAL_LM"}')
+
+
+def check_loading_into_shards(root):
+    mesh = init_device_mesh("cpu", (3,))
+    plain, model = fully_shard(blank("plain"), mesh=mesh), fully_shard(learn(trained("plain"), seed=9), mesh=mesh)
+    affinec.load_into(root / "base", plain, adapter=root / "verl, trained")
+    affinec.load_into(root / "verl, whole", model)
+    for source in (plain, model):
+        assert_same_bits(sent(source, blank("plain")), alone("plain", torch.float32))
+
+
+def sharded_checks(root):
     warnings.simplefilter("ignore")
     check_fsdp2(init_device_mesh("cpu", (3,)), CASES)
     for shape in ((3, 1), (1, 3)):
@@ -261,8 +289,33 @@ def sharded_checks():
     check_deltas_into_tensor_parallel_shards()
     check_adapters_under_zero3()
     check_every_stage_of_zero()
+    save_checkpoints_of_deepspeed_and_verl(root)
+    dist.barrier()
+    check_loading_into_shards(root)
     return True
 
 
-def test_fsdp_and_zero_on_3_processes_give_the_bits_of_one():
-    assert launch(sharded_checks, 3) == [True] * 3
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Starting the processes takes longer than all their checks."""
+    root = tmp_path_factory.mktemp("runs")
+    base_of("llama").save_pretrained(root / "base")
+    return root, launch(sharded_checks, 3, root)
+
+
+def test_fsdp_and_zero_on_3_processes_give_the_bits_of_one(runs):
+    assert runs[1] == [True] * 3
+
+
+@pytest.mark.parametrize("saved", ["whole", "trained"])
+@pytest.mark.parametrize("trainer", ["zero 2", "zero 3", "verl"])
+def test_a_trainers_checkpoint_converts_to_a_merged_model_and_to_an_adapter(runs, tmp_path, trainer, saved):
+    case = "plain" if trainer == "verl" else "trained copies"
+    run, base = runs[0] / f"{trainer}, {saved}", runs[0] / "base"
+    if saved == "whole":
+        affinec.convert(run, tmp_path / "merged", to="hf", config=base)
+    else:
+        affinec.convert(base, tmp_path / "merged", to="hf", adapter=run)
+    assert_same_bits(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), alone(case, torch.float32))
+    affinec.convert(run, tmp_path / "adapter", to="adapter" if saved == "whole" else "hf")
+    assert_same_logits(peft.PeftModel.from_pretrained(base_of("llama"), tmp_path / "adapter"), trained(case))

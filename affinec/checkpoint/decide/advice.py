@@ -2,16 +2,18 @@
 
 from affinec.checkpoint.decide.weights import Weights
 from affinec.errors import FormatError, option
-from affinec.files.model_config import CONFIG
+from affinec.files.model_config import ADAPTER_CONFIG, CONFIG
 from affinec.layouts.presets.specs import Preset
 from affinec.model.mismatch import Mismatch
 
-_MERGE = "merge it into its base model with PEFT's merge_and_unload()"
+
+def merging_help(weights: Weights) -> str:
+    return f"give its base model as the input, with {option('adapter', str(weights.checkpoint.path))}"
 
 
 def adapter_refusal(weights: Weights, needs_model: str) -> FormatError:
     message = f"{weights.checkpoint.path} is a PEFT adapter, and {needs_model} needs a whole model"
-    return FormatError(message, help=f"{_MERGE} first")
+    return FormatError(message, help=merging_help(weights))
 
 
 def remedy(weights: Weights, mismatch: Mismatch) -> str:
@@ -19,7 +21,7 @@ def remedy(weights: Weights, mismatch: Mismatch) -> str:
     if not mismatch.missing:
         return ""
     if any(".lora_" in name or ".base_layer." in name for name in weights.tensors):
-        return f"the weights have a PEFT adapter among them; {_MERGE} first"
+        return f"the weights have a PEFT adapter among them; put its {ADAPTER_CONFIG} in their folder to merge it"
     wanted = mismatch.missing[0]
     if starts := [name.removesuffix(wanted) for name in weights.tensors if name.endswith(f".{wanted}")]:
         options = (option("prefix", weights.checkpoint.model_prefix + start) for start in starts[:3])

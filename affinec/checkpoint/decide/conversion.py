@@ -115,7 +115,8 @@ def _held_quantized(model: Model, weights: Weights) -> set[str]:
 def is_plain_copy(weights: Weights, to: Preset) -> bool:
     """Whether a model's own files are written again as such. Every tensor then stays, under its name."""
     in_memory = weights.model is not None and weights.model.in_memory
-    return to.holds_whole_tensors and weights.stays_safetensors and weights.checkpoint.ranks == [0] and not in_memory
+    is_as_stored = weights.checkpoint.ranks == [0] and not weights.checkpoint.merged_adapter
+    return to.holds_whole_tensors and weights.stays_safetensors and is_as_stored and not in_memory
 
 
 def name_tensors(weights: Weights, to: Preset) -> Weights:

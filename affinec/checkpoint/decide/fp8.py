@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from affinec.checkpoint.decide.advice import merging_help
 from affinec.checkpoint.decide.casts import matching
 from affinec.checkpoint.decide.layouts import OptionError
 from affinec.checkpoint.decide.quantized import configured_method
@@ -79,7 +80,7 @@ def choose_fp8(weights: Weights, to: Preset, dtype: DType | None) -> tuple[Weigh
     if weights.quantization:
         raise weights.quantization.refusal("quantized again", "start from the unquantized model")
     if weights.is_adapter:
-        raise FormatError(f"{weights.checkpoint.path} is a PEFT adapter", help="merge it into its base model first")
+        raise FormatError(f"{weights.checkpoint.path} is a PEFT adapter", help=merging_help(weights))
     settings = settings_of(weights.layout) or fp8_settings(weights.config) or Fp8Settings()
     weights = replace(weights, config=with_fp8(weights.config, None))
     return weights, replace(to, options={**options_of(settings), **to.options})

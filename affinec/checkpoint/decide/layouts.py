@@ -50,6 +50,7 @@ class Input(NamedTuple):
     params: Mapping[str, object]  # of the spec
     config_path: Path | None  # a file or a folder, in place of the checkpoint's own config
     config: Config | None  # likewise, as a value
+    adapter: Path | None  # to merge into it
 
     @staticmethod
     def of(
@@ -59,20 +60,21 @@ class Input(NamedTuple):
         spec: PathText | None = None,
         params: Mapping[str, object] | None = None,
         config: object = None,
+        adapter: PathText | None = None,
     ) -> Input:
         """From the values that a user gives."""
         expect("a path", path, str | os.PathLike, "a string or a Path")
+        expect("`adapter`", adapter, str | os.PathLike | None, "a string or a Path")
         expect("`prefix`", prefix, str | None, "a string")
         if spec is not None and from_ is not None:
             raise OptionError(f"{option('from_')} does not go with {option('spec')}: a spec has its own source layout")
         if spec is None and params:
             raise OptionError(f"{option('params')} is for {option('spec')}; a preset takes its options as in vllm:tp=4")
         preset, spec = None if from_ is None else Preset.parse(from_), None if spec is None else local_path(spec)
-        if isinstance(config, str | os.PathLike):
-            return Input(Path(path), prefix, preset, spec, params or {}, fetch(config, weights=False), None)
-        return Input(
-            Path(path), prefix, preset, spec, params or {}, None, None if config is None else as_config(config)
-        )
+        config_path = fetch(config, weights=False) if isinstance(config, str | os.PathLike) else None
+        value = None if config is None or config_path else as_config(config)
+        adapter = None if adapter is None else fetch(adapter)
+        return Input(Path(path), prefix, preset, spec, params or {}, config_path, value, adapter)
 
     def open(self, spare_config: Config | None = None, lazy: bool = False) -> Opened:
         """`spare_config` is for a checkpoint that has none, and is given none. `lazy` is for reading a small part."""

@@ -15,9 +15,9 @@ from affinec.ir.layout import LayoutIR
 
 def output_config(weights: Weights, target: LayoutIR) -> dict[str, Any]:
     config = {key: value for key, value in weights.config.items() if key != "transformers_weights"}  # a file's name
-    dtype = main_dtype(target)
+    dtype, is_merged = main_dtype(target), weights.checkpoint.merged_adapter  # merged weights may be read as f32
     # transformers builds no model in an 8-bit type.
-    if config and dtype is not None and dtype.size > 1 and dtype != main_dtype(weights.layout):
+    if config and dtype is not None and dtype.size > 1 and (is_merged or dtype != main_dtype(weights.layout)):
         config = with_dtype(config, dtype)
     return config
 

@@ -12,7 +12,8 @@ from affinec.checkpoint.decide.weights import Weights
 from affinec.errors import FormatError, option, some
 from affinec.files.model_config import ADAPTER_CONFIG, CONFIG
 from affinec.files.text import read_json
-from affinec.formats.base import OutputOptions
+from affinec.formats.adapter_files import adapter_beside
+from affinec.formats.base import Checkpoint, OutputOptions
 from affinec.formats.file_names import LOADERS_STEMS, has_own_name, stem_of
 from affinec.formats.safetensors import ADAPTER_FILES, HF_FILE, HF_INDEX, Safetensors
 from affinec.formats.side_files import HEADER_METADATA, find_side_files
@@ -40,16 +41,20 @@ def output_contents(
     if weights.is_adapter and options.file_names == "hf":
         options = options._replace(file_names="adapter")
     copied = checkpoint.side_weights | find_side_files(checkpoint, config_path)
-    if weights.is_adapter:
-        copied[ADAPTER_CONFIG] = checkpoint.config_folder / ADAPTER_CONFIG
-    elif (adapter := weights.adapter_beside) and adapter.parent == checkpoint.config_folder:
+    adapter = None if weights.is_adapter else adapter_beside(checkpoint)
+    if adapter and adapter.parent == checkpoint.config_folder:
         copied |= {adapter.name: adapter, ADAPTER_CONFIG: adapter.with_name(ADAPTER_CONFIG)}
-    if base_only and not weights.is_adapter:
-        checkpoint.leave_out("are adapters", adapters := _adapter_files(copied))
+    if (base_only or checkpoint.merged_adapter) and not weights.is_adapter:
+        adapters = _adapter_files(copied)  # all were made for the base model
+        checkpoint.leave_out("are adapters", (name for name in adapters if not _is_merged(copied[name], checkpoint)))
         copied = {name: path for name, path in copied.items() if name not in adapters}
     _refuse_outdated_adapters(weights, copied)
 
     written = _configs(weights, target, options.file_names == "hf", copied)
+    if config := checkpoint.adapter_config:
+        origin = config.origin if isinstance(config.origin, Path) else None
+        written = {ADAPTER_CONFIG: config_bytes(config.values, origin)}
+        copied.pop(CONFIG, None)  # with it, `from_pretrained` would look for a whole model
     copied = {name: path for name, path in copied.items() if name not in written}
 
     metadata = _read_metadata(copied.pop(HEADER_METADATA, None)) | checkpoint.header_metadata
@@ -80,11 +85,8 @@ def _configs(weights: Weights, target: LayoutIR, names_buffers: bool, files: dic
     return {name: config_bytes(each, files.get(name)) for name, each in configs.items()}
 
 
-def refuse_unapplied_adapter(weights: Weights, cannot: str) -> None:
-    """The trained model is the weights with their adapter. `cannot` says what would drop it."""
-    if (adapter := weights.adapter_beside) is not None:
-        help = f"merge it with PEFT's merge_and_unload(); for the base model alone, pass {option('base_only', True)}"
-        raise FormatError(f"the adapter {adapter} lies beside the model, and {cannot}", help=help)
+def _is_merged(path: Path, checkpoint: Checkpoint) -> bool:
+    return checkpoint.merged_adapter is not None and path.parent == checkpoint.merged_adapter.folder
 
 
 def _refuse_outdated_adapters(weights: Weights, files: Collection[str]) -> None:
@@ -98,9 +100,7 @@ def _refuse_outdated_adapters(weights: Weights, files: Collection[str]) -> None:
         message = (
             f"{option('prefix', prefix)} takes off the start of the names by which PEFT finds an adapter's tensors"
         )
-        raise FormatError(
-            message, help="merge the adapter with PEFT's merge_and_unload(), and take a part of the result"
-        )
+        raise FormatError(message, help=f"merge it with {option('adapter')}, and take a part of the result")
 
 
 def _adapter_files(names: Collection[str]) -> list[str]:

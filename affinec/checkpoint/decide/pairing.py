@@ -18,6 +18,7 @@ from affinec.model.by_names import by_names_alone
 from affinec.model.description import Model
 from affinec.model.mismatch import Mismatch
 from affinec.model.pairing import Pair, identify_like
+from affinec.model.peft_files import PeftName
 from affinec.model.tensor_map import Shapes
 from affinec.model.transformers.child import one_child
 
@@ -77,7 +78,7 @@ def _refusal(weights: Weights, mismatch: Mismatch) -> AffinecError:
     if not mismatch.missing:
         mismatch = mismatch._replace(surplus=[])
         help = "a plain tensor counts as whole; if it is a shard, name its `preset`"
-    elif weights.is_adapter:
+    elif weights.is_adapter and not any(PeftName.of(name).layer for name in mismatch.missing):
         return adapter_refusal(weights, "the target")
     else:
         help = remedy(weights, mismatch) or "`ignore=` leaves tensors of the target alone"

@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from affinec.checkpoint.decide.quantized import Quantization, find_quantization
-from affinec.files.model_config import ADAPTER_CONFIG
 from affinec.formats.base import Checkpoint
-from affinec.formats.safetensors import ADAPTER_FILES
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.presets.specs import Config, tensors_of
@@ -60,23 +57,7 @@ class Weights:
     @property
     def is_adapter(self) -> bool:
         """Whether they are a PEFT adapter, which has a config of its own kind."""
-        has_config = (self.checkpoint.config_folder / ADAPTER_CONFIG).is_file()
-        has_names = self._is_adapter_file or all(name.startswith("base_model.") for name in self.tensors)
-        return has_config and (has_names or not (self.config or self.adapter_beside))
-
-    @property
-    def _is_adapter_file(self) -> bool:
-        return self.checkpoint.home(0).name in ADAPTER_FILES
-
-    @property
-    def adapter_beside(self) -> Path | None:
-        """The file of a PEFT adapter that lies beside these weights, and is not read."""
-        if self._is_adapter_file or all(name.startswith("base_model.") for name in self.tensors):
-            return None
-        of_verl = (self.checkpoint.folder / name for name in ("adapter", "lora_adapter"))
-        folders = self.checkpoint.config_folder, *of_verl
-        files = (folder / name for folder in folders if (folder / ADAPTER_CONFIG).is_file() for name in ADAPTER_FILES)
-        return next(filter(Path.is_file, files), None)
+        return self.checkpoint.adapter_config is not None
 
     def leaving(self, names: Iterable[str], reason: str) -> Weights:
         """Without some tensors. `reason` follows the words "because they"."""

@@ -79,6 +79,12 @@ class KnownModel:
         return [name for name, _ in self._model.named_parameters()]
 
     @cached_property
+    def transposed_modules(self) -> set[str]:
+        """Those whose matrices are [inputs, outputs]: GPT-2's linear layers, and the experts of some models."""
+        modules = self._model.named_modules()
+        return {n for n, each in modules if type(each).__name__ == "Conv1D" or getattr(each, "is_transposed", False)}
+
+    @cached_property
     def tied_in_memory(self) -> dict[str, str]:
         """Each name that is not saved because it is tied, and the name that is."""
         tied = {name: to for name, to in self._model.all_tied_weights_keys.items() if {name, to} <= self._state.keys()}

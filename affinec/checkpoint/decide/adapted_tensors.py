@@ -1,0 +1,81 @@
+"""Finds the tensor of a base model that each layer of a stored adapter adapts."""
+
+import math
+from collections.abc import Mapping
+
+from affinec.checkpoint.decide.stored_adapter import StoredAdapter
+from affinec.checkpoint.execute.merges import AdaptedTensor
+from affinec.errors import FormatError
+from affinec.ir.layout import Shape
+from affinec.model.config import Config
+from affinec.model.description import Model
+from affinec.model.lora import LoraTerm
+from affinec.model.peft_files import without_base_layers
+from affinec.model.tensor_map import Shapes
+from affinec.model.transformers.child import transformers_is_installed, with_transformers
+
+
+def adapted_tensors(adapter: StoredAdapter, stored: Shapes, model: Model | None) -> dict[str, AdaptedTensor]:
+    """By the names that the adapter has for them, which are mostly those in memory. `stored` has the base's tensors."""
+    terms, shapes = adapter.terms(), {**(model.shapes if model else {}), **stored}
+    transposed: set[str] | None = None
+    if model and model.by_family and all(f"{layer}.weight" in shapes for layer in terms):
+        transposed = set()  # a family's linear layers are plain ones
+    elif model and transformers_is_installed():
+        in_memory, transposed = with_transformers(_in_memory, model.config)
+        shapes = {**in_memory, **shapes, **in_memory}  # in the order in memory
+    shapes |= {plain: adapter.shape_of(name) for name, plain in adapter.copies().items()}  # they may be resized
+    found = {}
+    for layer, term in terms.items():
+        name, module = _tensor_of(layer, adapter, terms, shapes), without_base_layers(layer)
+        term = _completed(term, adapter, name, shapes[name], None if transposed is None else module in transposed)
+        found[name] = AdaptedTensor(shapes[name], term)
+        if (bias := f"{layer}.lora_B.bias") in adapter.tensors.layout.tensors:
+            if f"{module}.bias" not in shapes:
+                raise FormatError(f"the adapter {adapter.checkpoint.path} has a bias for `{module}`, which has none")
+            found[f"{module}.bias"] = AdaptedTensor(shapes[f"{module}.bias"], LoraTerm(bias, None, term.scale))
+    return found
+
+
+def _completed(term: LoraTerm, adapter: StoredAdapter, name: str, shape: Shape, transposed: bool | None) -> LoraTerm:
+    """With all that depends on the tensor which it adapts. `transposed` is None if the model is unknown."""
+    config = adapter.config
+    is_parameter = config.targets_parameter(name)
+    in_config = name if is_parameter else name.removesuffix(".weight")
+    term = term._replace(scale=config.scale(in_config), experts=shape[0] if is_parameter and len(shape) > 2 else 1)
+    if not term.transposed:
+        term = term._replace(transposed=_is_transposed(term, shape, adapter) if transposed is None else transposed)
+    if term.rank(name, shape, adapter.shape_of) != (rank := config.rank(in_config)):
+        raise FormatError(f"{config.origin} gives `{in_config}` the rank {rank}, which `{term.a}` does not have")
+    return term
+
+
+def _in_memory(config: Config) -> tuple[Shapes, set[str]]:
+    """The model's tensors, and the modules whose matrices are [inputs, outputs]."""
+    from affinec.model.transformers.model import known_model
+
+    known = known_model(config)
+    return {name: tensor.shape for name, tensor in known.in_memory.items()}, known.transposed_modules
+
+
+def _tensor_of(layer: str, adapter: StoredAdapter, terms: Mapping[str, LoraTerm], shapes: Shapes) -> str:
+    """peft wraps a module once for each of its parameters that it adapts, the first innermost."""
+    module = without_base_layers(layer)
+    candidates = shapes if adapter.config.values.get("target_parameters") else ()
+    parameters = (name for name in candidates if name.rpartition(".")[0] == module)
+    names = list(filter(adapter.config.targets_parameter, parameters)) or [f"{module}.weight"]
+    layers = [each for depth in range(len(names) + 1) if (each := module + ".base_layer" * depth) in terms]
+    if len(layers) != len(names) or layer not in layers or names[0] not in shapes:
+        message = f"the adapter {adapter.checkpoint.path} adapts `{module}`, and the model has no such weights"
+        raise FormatError(message, help="is it an adapter of this model?")
+    return names[-1 - layers.index(layer)]
+
+
+def _is_transposed(term: LoraTerm, shape: Shape, adapter: StoredAdapter) -> bool:
+    """For a model that transformers does not know."""
+    outputs = math.prod(adapter.shape_of(term.b)[:1])
+    if term.experts > 1:
+        raise FormatError(f"only transformers can say how `{term.b}` applies to its experts, and it lacks the model")
+    if len(shape) == 2 and shape[0] != shape[1]:
+        return outputs != shape[0]
+    return adapter.config.get("fan_in_fan_out", bool, False)

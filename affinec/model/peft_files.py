@@ -1,0 +1,125 @@
+"""What the names and the config of a stored peft adapter say.
+
+One tensor has up to three names:
+
+    in memory   module.base_model.model.lm_head.modules_to_save.default.weight    in a trainer's checkpoint
+    saved                               lm_head.weight                            after `PEFT_PREFIX`, in peft's files
+    plain                               lm_head.weight                            in the model without peft
+
+A factor has no plain name, and a saved name keeps `base_layer`.
+"""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from affinec.errors import FormatError, some
+from affinec.model.lora import ONLY_LORA
+from affinec.model.wrappers import PEFT_PREFIX, without_wrappers
+
+_FACTOR = re.compile(
+    r"(?P<layer>.+)\.(?P<kind>lora_(embedding_)?[AB]|lora_magnitude_vector)"
+    r"(\.(?!weight$|bias$)(?P<adapter>[^.]+))?(?P<leaf>\.weight|\.bias)?"
+)
+_COPY = re.compile(r"(?<![^.])modules_to_save\.([^.]+)\.")
+_ORIGINAL = re.compile(r"(?<![^.])original_module\.")
+_BASE_LAYER = re.compile(r"\.base_layer(?![^.])")
+
+_OTHER_METHODS = (
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "monteclora_config"),
+    *("trainable_token_indices", "use_bdlora", "use_qalora", "velora_config"),
+)
+"""Settings of LoRA with which a layer computes something else than `W + s * B @ A`."""
+
+_CHANGES_THE_BASE = re.compile("pissa.*|olora|corda|astra|loftq|lora_ga", re.IGNORECASE)
+
+
+class PeftName(NamedTuple):
+    saved: str
+    adapter: str | None = None  # the one that it belongs to, if the name says
+    layer: str | None = None  # of a factor: the start of its saved name
+
+    @staticmethod
+    def of(stored: str) -> "PeftName":
+        name = without_wrappers(stored).removeprefix(PEFT_PREFIX)
+        if factor := _FACTOR.fullmatch(name):
+            leaf = "" if factor["kind"] == "lora_magnitude_vector" else factor["leaf"] or ""
+            return PeftName(f"{factor['layer']}.{factor['kind']}{leaf}", factor["adapter"], factor["layer"])
+        copy = _COPY.search(name)
+        return PeftName(_COPY.sub("", name), copy[1] if copy else None)
+
+    @property
+    def plain(self) -> str:
+        return without_base_layers(_ORIGINAL.sub("", self.saved))
+
+    @property
+    def is_original(self) -> bool:
+        """Whether an adapter has a copy that stands in for it."""
+        return _ORIGINAL.search(self.saved) is not None
+
+
+def without_base_layers(name: str) -> str:
+    return _BASE_LAYER.sub("", name)
+
+
+def only_adapter(names: Collection[PeftName], where: object) -> str | None:
+    """The one that is meant among those of a trainer. peft calls the first `default`, and saves its config on top."""
+    adapters = sorted({name.adapter for name in names if name.adapter})
+    if len(adapters) > 1 and "default" not in adapters:
+        raise FormatError(f"{where} has the adapters {some(adapters)}", help="save one with peft's `save_pretrained`")
+    return "default" if "default" in adapters else next(iter(adapters), None)
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    """An `adapter_config.json`, with peft's defaults."""
+
+    values: Mapping[str, Any]
+    origin: object  # what a message calls it
+
+    def get(self, key: str, kind: Any, default: Any) -> Any:
+        value = default if self.values.get(key) is None else self.values[key]
+        if not isinstance(value, kind):
+            raise FormatError(f"{self.origin} has {value!r:.60} for `{key}`")
+        return value
+
+    def _number(self, key: str, pattern_key: str, module: str) -> float:
+        """The setting for one module. A pattern is a regular expression for the end of its name."""
+        try:
+            patterns = self.get(pattern_key, dict, {}).items()
+            value = next((v for pattern, v in patterns if re.match(rf"(.*\.)?({pattern})$", module)), None)
+        except re.error as error:
+            raise FormatError(f"{self.origin} has a `{pattern_key}` that is no regular expression: {error}") from None
+        value = self.values.get(key, 8) if value is None else value
+        if type(value) not in (int, float) or not math.isfinite(value) or (key == "r" and value < 1):
+            raise FormatError(f"{self.origin} gives `{module}` {value!r:.60} for `{key}`")
+        return value
+
+    def rank(self, module: str) -> int:
+        return int(self._number("r", "rank_pattern", module))
+
+    def scale(self, module: str) -> float:
+        rank, alpha = self.rank(module), self._number("lora_alpha", "alpha_pattern", module)
+        return alpha / (math.sqrt(rank) if self.get("use_rslora", bool, False) else rank)
+
+    def targets_parameter(self, name: str) -> bool:
+        targets = self.get("target_parameters", list | set, [])
+        return any(f".{name}".endswith(f".{target}") for target in targets)
+
+    def saves_module_of(self, name: str) -> bool:
+        return any(f"{module}." in name for module in self.get("modules_to_save", list | set, []))
+
+    def check_mergeable(self, has_own_base: bool) -> None:
+        """`has_own_base` says that the base weights were saved by the same run."""
+        method, start = self.get("peft_type", str, "an unknown method"), str(self.values.get("init_lora_weights"))
+        other = next((f"LoRA with `{key}`" for key in _OTHER_METHODS if self.values.get(key)), None)
+        if method != "LORA" or other:
+            raise FormatError(f"{self.origin} is that of {other if method == 'LORA' else method}", help=ONLY_LORA)
+        if _CHANGES_THE_BASE.fullmatch(start) and not has_own_base:
+            raise FormatError(
+                f"{self.origin} has `init_lora_weights` {start}, which changed the base weights when training began",
+                help="save it with peft's `path_initial_model_for_weight_conversion`. If the base here is the changed "
+                "one, set `init_lora_weights` to true",
+            )
