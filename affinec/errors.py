@@ -77,6 +77,12 @@ def option(keyword: str, value: str | bool | None = None) -> str:
     return f"{flag} {value}" if value.isidentifier() else f"{flag} '{value}'"
 
 
+def any_option(**values: str) -> str:
+    """The same for a choice among options, of which it names those that the caller has."""
+    keywords = _keywords.get() or ()
+    return " or ".join(option(key, value) for key, value in values.items() if not keywords or key in keywords)
+
+
 class ModelWarning(UserWarning):
     """A model is taken for something that it may not be."""
 

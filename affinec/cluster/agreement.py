@@ -81,11 +81,15 @@ def fault_of(error: Exception) -> tuple[str, str]:
 
 def joint_error(faults: Mapping[int, Sequence[str]]) -> AffinecError:
     """The faults of some processes as one error, of the class of the first."""
-    lines = [f"process {process}: {text}" for process, (_, text) in list(faults.items())[:_FAULTS_SHOWN]]
+    shown = {process: text.partition("\nhelp: ") for process, (_, text) in list(faults.items())[:_FAULTS_SHOWN]}
+    lines = [f"process {process}: {message}" for process, (message, _, _) in shown.items()]
+    help = "; ".join(dict.fromkeys(help for _, _, help in shown.values() if help))
     if len(faults) > _FAULTS_SHOWN:
         lines.append(f"and {len(faults) - _FAULTS_SHOWN} more processes")
     kind = getattr(errors, next(iter(faults.values()))[0], TransferError)
-    return TransferError("\n".join(lines), processes=list(faults)) if kind is TransferError else kind("\n".join(lines))
+    if kind is TransferError:
+        return TransferError("\n".join(lines), help=help, processes=list(faults))
+    return kind("\n".join(lines), help=help)
 
 
 @contextlib.contextmanager

@@ -69,13 +69,47 @@ def is_fsdp2(module: torch.nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
+def fsdp_groups(part: Any) -> list[Any]:
+    """The sets of parameters that FSDP2 gathers together for this very module."""
+    if not is_fsdp2(part):
+        return []
+    state = part._get_fsdp_state()
+    return list(filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]))  # as in 2.11
+
+
+def drop_gathered(part: Any) -> None:
+    """`reshard`, which would leave a gather that was begun ahead of time for the next forward pass to use."""
+    for group in fsdp_groups(part):
+        if group._all_gather_result is not None:
+            group.wait_for_unshard()
+    part.reshard()
+
+
+class _Counted:
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self.method, self.calls = method, 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.calls += 1
+        return self.method(*args, **kwargs)
+
+
+def gather_counter(model: torch.nn.Module, is_wanted: Callable[[Any], bool]) -> Callable[[], int]:
+    """Counts the gathers that FSDP2 begins of the wanted shards. One that waits for its peers shows in no other way."""
+    groups = [group for _, part in all_modules(model) for group in fsdp_groups(part)]
+    groups = [group for group in groups if any(is_wanted(each.sharded_param) for each in group.fsdp_params)]
+    for group in groups:
+        if not isinstance(group.unshard, _Counted):
+            group.unshard = _Counted(group.unshard)
+    return lambda: sum(group.unshard.calls for group in groups)
+
+
 def fsdp_shards(module: torch.nn.Module) -> dict[str, Any]:
     """FSDP2's sharded parameters, by path. After a forward pass, gathered copies may be registered in their place."""
     parts: list[tuple[str, Any]] = list(all_modules(module))
     prefixes, shards = {id(part): prefix for prefix, part in parts}, {}
-    for state in (part._get_fsdp_state() for _, part in parts if is_fsdp2(part)):
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # torch 2.11 has only one
-        for parameter in (each for group in groups if group for each in group.fsdp_params):
+    for _, part in parts:
+        for parameter in (each for group in fsdp_groups(part) for each in group.fsdp_params):
             place = parameter._module_info
             if id(place.module) in prefixes:
                 shards[prefixes[id(place.module)] + place.param_name] = parameter.sharded_param

@@ -68,16 +68,15 @@ class Runner:
         self._copies_source = False
         self.bind(holdings)
 
-    def bind(self, holdings: Holdings, new_source: bool = True) -> None:
+    def bind(self, holdings: Holdings) -> None:
         with self._control.busy():
             for stage in self._stages:
                 stage.bind(holdings)
         self._bind(holdings, self._copies_source)
         self.holdings = holdings
         self._verifier: Verifier | None = None
+        self._replica_verifier: Verifier | None = None
         self._source_fingerprints: Fingerprints | None = None
-        if new_source:
-            self._replicas_compared = False
 
     def _bind(self, holdings: Holdings, copies_source: bool) -> None:
         self.binding = self.codec.bind(holdings, copies_source)
@@ -152,11 +151,11 @@ class Runner:
 
         # With a snapshot, a process that only sends has nothing left that could be disturbed.
         exposed = request.started and bool(memory.target.held or (memory.source.held and not snapshot))
-        vote = Vote(fault, request.verify, request.full, exposed, not self._replicas_compared, note)
+        vote = Vote(fault, request.verify, request.full, exposed, not fault and self._replicas().reads_any, note)
         asked, notes = agree_to_start(self._control, vote)
         self.codec.hear(notes, asked.full)
         ends("agree")
-        if asked.checks_targets or asked.new_source:
+        if asked.checks_targets or asked.has_replicas:
             self._check_source(request, asked, taken=snapshot)
             ends("verify")
         return asked
@@ -181,10 +180,8 @@ class Runner:
         if asked.checks_targets or taken:
             self._checksums().check_sources()
         else:
-            replicas = self._new_verifier(replicas_only=True)
-            replicas.read_sources()
-            replicas.check_sources()
-        self._replicas_compared = True
+            self._replicas().read_sources()
+            self._replicas().check_sources()
 
     def _written_source(self, request: RunRequest) -> str | None:
         if request.source_hashes is None:
@@ -202,6 +199,10 @@ class Runner:
     def _checksums(self) -> Verifier:
         self._verifier = self._verifier or self._new_verifier(replicas_only=False)
         return self._verifier
+
+    def _replicas(self) -> Verifier:
+        self._replica_verifier = self._replica_verifier or self._new_verifier(replicas_only=True)
+        return self._replica_verifier
 
     def _watched_sums(self) -> WatchedSums | None:
         if self._sums is None and self.holdings.makes_sums:

@@ -119,7 +119,7 @@ class Transfer:
                     holdings = self._hold(self._sides)
                     note = describe(holdings, digest, transport, delta) | {"address": meeting.address}
                 except AffinecError as error:
-                    raise TransferError(str(error)) from None
+                    raise TransferError(error.message, help=error.help) from None
             summary = control.reduce(note, summarize)
             if summary["faults"]:
                 raise refusal(dict(summary["faults"]))
@@ -225,7 +225,7 @@ class Transfer:
                 raise TransferError(f"source and target were on {before}, and are now on {after}", help="prepare anew")
             self._half_bound, self._merging.memory = True, holdings.memory
             with self._control.between_runs(), self._on_streams(self._streams(own_stream=False)):
-                self._runner.bind(holdings, new_source=not holdings.memory.source.is_at(old.memory.source))
+                self._runner.bind(holdings)
             self._sides, self._half_bound = sides, False
             self._note_ignored()
 
@@ -284,7 +284,7 @@ class Transfer:
     def _note_buffers(self, request: RunRequest) -> None:
         """Notes what the source holds, and where the target's model has its memory, before the caller goes on."""
         runner, target, earlier = self._runner, self._sides[1], self._last_started
-        request.target_is_held = target.keeps_its_memory()
+        request.target_is_held = target.stays_in_place()
         # An earlier run in place is still to write the source.
         request.hashes_later = runner.holdings.aliases.in_place and earlier is not None and not earlier.done()
         if not request.copied and not request.hashes_later:
@@ -306,6 +306,8 @@ class Transfer:
                 self._bind(self._sides)
         except Exception as error:
             self._check_usable()
+            if isinstance(error, TransferError) and not error.help:  # a buffer no longer fits the program
+                error.help = "undo the change, or prepare anew"
             return fault_of(error)[1]
         return None
 

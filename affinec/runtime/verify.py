@@ -15,16 +15,17 @@ from numpy.typing import NDArray
 
 from affinec.cluster.control import Control
 from affinec.engines.table import Copies
-from affinec.errors import first_few
+from affinec.errors import TransferError, first_few
 from affinec.geometry.columns import Bools, Ints, changes, sum_by
 from affinec.ir.schedule import PlacedBatch
 from affinec.lower.assignments import BlockLowering
 from affinec.lower.plans import Replicas
 from affinec.runtime.bind.binding import Holdings
+from affinec.runtime.bind.buffers import Memory
 from affinec.runtime.bind.tables import slices
 from affinec.runtime.blame import processes_that_differ
 from affinec.runtime.devices import Device
-from affinec.runtime.votes import UNTOUCHED, AgreedError
+from affinec.runtime.votes import UNTOUCHED, AgreedError, agree_on_faults
 from affinec.schedule.expand.members import Members
 from affinec.schedule.program import ProgramIR
 
@@ -54,6 +55,17 @@ def _weights(placed: PlacedBatch, process: int) -> Ints:
     return weights
 
 
+def _joining_ties(memory: Memory, members: Members, region: Ints, weights: Ints) -> Ints:
+    """Members that are the same bytes, as under the two names of a tie, cannot differ. The first gets their weights."""
+    blocks, buffer = members.blocks, members.buffer
+    places = memory.address_of(buffer), memory.form[buffer], blocks.offset, blocks.strides.reshape(len(blocks), -1)
+    keys = np.column_stack([members.tensor, region, members.storage, *places])
+    _, first, same = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    joined = np.zeros_like(weights)
+    np.add.at(joined, first[same], weights)
+    return joined
+
+
 class Verifier:
     def __init__(
         self,
@@ -76,11 +88,16 @@ class Verifier:
         needed = (weights[:, 0] != 0) & ~series.is_target if replicas_only else np.count_nonzero(weights, axis=1) > 0
         numbers = series.members_of(needed)
         members, of_series = series.members(numbers), series.split(numbers)[0]
-        self._tensor, self._is_target = members.tensor, members.is_target
-        self._weights, self._region = weights[of_series].view(np.uint64), region[of_series]  # -1 for an addend
+        weights, region = weights[of_series], region[of_series]
+        if replicas_only and len(numbers):
+            weights = _joining_ties(holdings.memory, members, region, weights)
+            members, weights, region = members[kept := weights[:, 0] != 0], weights[kept], region[kept]
+        self.reads_any = bool(len(region))
+        self._tensor, self._buffer, self._is_target = members.tensor, members.buffer, members.is_target
+        self._weights, self._region = weights.view(np.uint64), region  # -1 for an addend
         self._steps = [self._tables(holdings, members, side) for side in (~members.is_target, members.is_target)]
         self._totals = np.zeros((len(program.plan.tensors), 3), np.uint64)
-        self._by_member = np.zeros(len(numbers), np.uint64)
+        self._by_member = np.zeros(len(region), np.uint64)
 
     @staticmethod
     def _tables(holdings: Holdings, members: Members, chosen: Bools) -> list[tuple[Ints, Copies]]:
@@ -139,11 +156,24 @@ class Verifier:
 
     def check_sources(self) -> None:
         if (balance := self._reduce(0)).any():
+            agree_on_faults(self._control, self._broken_tie(np.flatnonzero(balance)[0]), touched=False)
             help = (
                 "processes that hold other values under one name, as pipeline stages and experts may, need a preset "
-                "or a spec. Leave out what is meant to differ, such as running statistics, on all processes but one"
+                "or a spec. If they are meant to differ, as running statistics are, pass the source as a dict that "
+                "has them on one process only. `ignore` would leave the targets stale"
             )
             self._fail(balance, "the source's replicas differ in", False, help)
+
+    def _broken_tie(self, tensor: int) -> str | None:
+        """Two of this process's own source buffers that differ in a region of the tensor, in words."""
+        first: dict[int, int] = {}
+        for member in np.flatnonzero((self._tensor == tensor) & (self._region >= 0) & ~self._is_target).tolist():
+            pair = [first.setdefault(self._region[member], member), member]
+            names = [self._program.plan.buffers[number].name for number in self._buffer[pair]]
+            if names[0] != names[1] and self._by_member[pair[0]] != self._by_member[member]:
+                message = f"the source's `{names[0]}` and `{names[1]}` were prepared as one tied tensor, and differ"
+                return str(TransferError(message, help="tie them again, or untie the target too and prepare anew"))
+        return None
 
     def check_targets(self, help: str) -> None:
         self._add(1)

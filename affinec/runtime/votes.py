@@ -26,7 +26,7 @@ class Vote(NamedTuple):
     verify: bool = False
     full: bool = False
     exposed: bool = False  # its caller goes on, and could write to a buffer that the run needs
-    new_source: bool = False  # whose replicas have not been compared yet
+    has_replicas: bool = False  # of its source, which must be compared
     note: str | None = None  # of its codec
 
     @property
@@ -37,10 +37,8 @@ class Vote(NamedTuple):
 def _raise_together(faults: dict[int, str], touched: bool) -> None:
     if faults:
         state = "the targets were written" if touched else UNTOUCHED
-        error = joint_error(
-            {process: (TransferError.__name__, f"{fault}; {state}") for process, fault in faults.items()}
-        )
-        raise AgreedError(error.message, processes=list(faults), targets_touched=touched)
+        error = joint_error({process: (TransferError.__name__, fault) for process, fault in faults.items()})
+        raise AgreedError(f"{error.message}; {state}", help=error.help, processes=list(faults), targets_touched=touched)
 
 
 def agree_to_start(control: Control, vote: Vote) -> tuple[Vote, dict[int, str]]:

@@ -60,8 +60,9 @@ def run_verified():
 
     if me == 2:
         flip(source["norm"])
-    with pytest.raises(TransferError, match="process 2: the source's replicas differ in `norm`; no target was touched"):
-        transfer.run(verify=True)
+    for verify in (True, False):
+        with pytest.raises(TransferError, match="process 2: the source's replicas differ in `norm`; no target was"):
+            transfer.run(verify)
     if me == 2:
         flip(source["norm"])
     return transfer.run(verify=True).checksums
@@ -87,9 +88,8 @@ def test_telemetry_comes_in_windows_that_abut():
     assert [(window.index, window.runs) for window in windows] == [*((n, 32) for n in range(7)), (7, 21)]
     assert all(a.start < a.end == b.start for a, b in itertools.pairwise(windows))
     for window in windows:
-        first = set() if window.index else {"verify"}  # its first run compares the replicas
         assert window.messages == {4096: 2 * window.runs}
-        assert window.seconds.keys() == {"agree", "wait", "pack", "unpack", "local"} | first
+        assert window.seconds.keys() == {"agree", "wait", "pack", "unpack", "local"}
         assert 0 < sum(window.seconds.values()) <= window.end - window.start
 
 

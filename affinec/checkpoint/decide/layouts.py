@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from affinec.checkpoint.decide.locate import locate
-from affinec.errors import AffinecError, FormatError, SpecError, expect, option
+from affinec.errors import AffinecError, FormatError, SpecError, any_option, expect, option
 from affinec.files.model_config import CONFIG, read_config
 from affinec.files.paths import local_path
 from affinec.files.text import read_text
@@ -124,7 +124,7 @@ def tensors_in(checkpoint: Checkpoint) -> dict[str, tuple[DType, Shape]]:
     if checkpoint.ranks != [0]:
         raise FormatError(
             f"{checkpoint.path} has the files of several ranks and no manifest, so its layout is unknown",
-            help=f"give it with {option('from_', 'PRESET')} or {option('spec', 'SPEC')}",
+            help=f"give it with {any_option(from_='PRESET', spec='SPEC')}",
         )
     return checkpoint.forms(0)
 
@@ -169,7 +169,7 @@ def source_layout(checkpoint: Checkpoint, preset: Preset | None, config: Config)
         if manifest and checkpoint.prefix:
             raise FormatError(
                 f"{option('prefix')} cannot cut down the layout of {checkpoint.path}",
-                help=f"give {option('from_')} or {option('spec')}",
+                help=f"give {any_option(from_='PRESET', spec='SPEC')}",
             )
         return as_stored(checkpoint.layout)
     if preset is None and checkpoint.preset:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from affinec.cluster.torch_private import dtensor_spec, dtensor_specs, placement_key
+from affinec.cluster.torch_private import dtensor_spec, dtensor_specs, gather_counter, placement_key
 from affinec.errors import InvalidMapError, first_few
 from affinec.layouts.dtensor.adapted import MergedShard
 from affinec.layouts.dtensor.copied_entries import copied_entries
@@ -143,12 +143,14 @@ class LiveState(dict[str, Any]):
             other._owners = Owners(self.side)  # they would keep the models of the old dict alive
         return other
 
-    def keeps_its_memory(self) -> Callable[[], bool]:
-        """A function for any thread, which tells whether its models still hold the memory that its entries have now."""
+    def stays_in_place(self) -> Callable[[], bool]:
+        """A function for any thread: do its models still hold its memory, and has FSDP2 gathered none of it since?"""
         models = self._models
         used = (value for name, value in self.items() if name not in self.ignored)
         held = storages_of(models).intersection(map(storage_of, used)) if models else set()
-        return lambda: held <= storages_of(models)
+        counters = [gather_counter(model, lambda shard: storage_of(shard) in held) for model in models]
+        gathers = [count() for count in counters]
+        return lambda: held <= storages_of(models) and gathers == [count() for count in counters]
 
     def _state_dict(self, settles: bool, with_peers: bool = False) -> Mapping[str, Any]:
         given: Any = {} if self.given is None else self.given

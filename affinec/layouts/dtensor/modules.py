@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from affinec.cluster.torch_private import all_modules, is_fsdp2
+from affinec.cluster.torch_private import all_modules, drop_gathered, is_fsdp2
 from affinec.errors import InvalidMapError
 from affinec.layouts.dtensor.adapted import AdaptedWeights
 from affinec.layouts.dtensor.peft_layers import PeftLayers
@@ -21,7 +21,7 @@ def settle(model: torch.nn.Module) -> None:
     """Makes its registered parameters the only ones that count, and up to date."""
     for _, part in all_modules(model):
         if is_fsdp2(part):
-            part.reshard()  # its next forward pass would use the gathered copies that it has kept
+            drop_gathered(part)  # its next forward pass would use the gathered copies that it has kept
         elif _gathers_late(part):
             part.start_param_sync(force_sync=True)
 

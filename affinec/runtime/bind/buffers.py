@@ -172,9 +172,6 @@ class Side:
             self._has_wrappers = not same_objects(values, tensors)
         return False
 
-    def is_at(self, other: "Side") -> bool:
-        return self._addresses == other._addresses and self.factors == other.factors
-
     def freed(self) -> str | None:
         """The name of a buffer whose bound memory is gone, as its storage was resized."""
         return next(compress(self._names, map(int.__ne__, _addresses(self.views), self._addresses)), None)

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import time
 import weakref
 from functools import partial
 from unittest import mock
@@ -249,6 +250,28 @@ def test_a_function_that_returns_copies_is_a_source_but_no_target(prepare):
         assert_equal(target, model)
 
 
+def test_a_tie_costs_no_comparison_and_is_named_when_it_comes_apart():
+    source, target = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+    for model in (source, target):
+        model[1].weight = model[0].weight
+    with affinec.prepare_state_dicts(source, target) as transfer:
+        transfer.timeline = []
+        transfer.run()
+        assert "verify" not in {interval.phase for interval in transfer.timeline}
+        source[1].weight = nn.Parameter(torch.ones(2, 2))
+        with pytest.raises(affinec.TransferError, match=r"`0.weight` and `1.weight` were .* touched\nhelp: tie them"):
+            transfer.run()
+
+
+@EITHER_CALL
+def test_another_dtype_or_size_is_refused_with_the_cure(prepare):
+    for change in (nn.Module.double, lambda model: setattr(model[0], "bias", nn.Parameter(torch.ones(9)))):
+        with prepare(network(), target := network(1)) as transfer:
+            change(target)
+            with pytest.raises(affinec.TransferError, match=r"; no target was touched\nhelp: undo .* prepare anew$"):
+                transfer.run()
+
+
 def fsdp_targets_drop_their_gathered_copies():
     mesh, batch = DeviceMesh("cpu", [0, 1]), torch.ones(2, 3)
     for form in ("module", "method", "state dict", "parameters"):
@@ -271,6 +294,24 @@ def fsdp_targets_drop_their_gathered_copies():
             target(batch)
         with pytest.raises(affinec.TransferError, match="process 1: its target was moved, or was gathered by FSDP"):
             first.wait() if first else transfer.run()
+
+        for gather in (partial(target, batch), target.unshard):
+            if torch.distributed.get_rank():
+                time.sleep(0.3)  # so the other's gather begins within the run,
+            handle = transfer.start()
+            if torch.distributed.get_rank():
+                handle._ends_within(None)  # and is still waiting at its end
+            with torch.no_grad():
+                gather()
+            with pytest.raises(affinec.TransferError, match="process 0: its target was moved, or was gathered"):
+                handle.wait()
+
+        target.reshard()
+        target.unshard(async_op=True)
+        train(source)
+        transfer.run()
+        with torch.no_grad():
+            assert torch.equal(target(batch), source(batch))
     return True
 
 
