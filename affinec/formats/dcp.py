@@ -98,7 +98,6 @@ class DistributedCheckpoint(Checkpoint):
             if name not in described or (origin is None) == (name in self._tensors):
                 raise ValueError(f"it is damaged: its two lists disagree on `{name}`")
             self._places[name, None if origin is None else shape_of(origin)] = place.state
-        self.is_from_affinec = root.get("storage_meta", "absent") is None  # torch always fills it in
         self.leave_out(NOT_TENSORS, (name for name in described if name not in self._tensors))
         nested = root.get("planner_data") if isinstance(root.get("planner_data"), dict) else {}
         return {name: _key_path(name, nested) for name in self._tensors}

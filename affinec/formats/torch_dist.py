@@ -80,10 +80,18 @@ class TorchDistOutput(DcpOutput):
         backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
         backends |= {"common_backend": "torch", "common_backend_version": 1}
         # Megatron-LM takes no version for 0, whose rows are in another order.
-        common: dict[str, object] = {"checkpoint_version": 3.0}
-        if self.options.preset and Preset.parse(self.options.preset).options.get("interleaved"):
-            common[OWN_ARGUMENTS] = {"rotary_interleaved": True}
+        common = {"checkpoint_version": 3.0, OWN_ARGUMENTS: self._arguments()}
         return {COMMON: value_archive(common), **super().index_files(left_out), BACKENDS: json.dumps(backends).encode()}
+
+    def _arguments(self) -> dict[str, object]:
+        """What a run would record of the preset's padding and order of rows. A spec says neither."""
+        if self.options.preset is None:
+            return {}
+        embedding = next(buffer.parts[0].tensor for buffer in self.layout.buffers if buffer.name == EMBEDDING)
+        arguments: dict[str, object] = {"vocab_size": self.layout.tensors[embedding].shape[0]}
+        if Preset.parse(self.options.preset).options.get("interleaved"):
+            arguments["rotary_interleaved"] = True
+        return arguments
 
 
 class TorchDistByLayerOutput(TorchDistOutput):
@@ -137,8 +145,6 @@ class TorchDist(DistributedCheckpoint):
     def _settings(self, embedding: str) -> RunSettings:
         rows = math.prod(self.form(embedding)[1][:1])
         seen = {EMBEDDING_ROWS: rows, "tensor_model_parallel_size": len(self.boxes(embedding))}
-        if self.is_from_affinec:  # which pads as `vocab` says, and records no settings
-            seen["make_vocab_size_divisible_by"] = rows
         common = None
         if (self.folder / COMMON).exists():
             with reading(self.folder / COMMON, "Megatron"):

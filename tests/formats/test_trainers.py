@@ -63,6 +63,16 @@ def test_megatron_s_run_config_alone_is_held_against_the_config(tmp_path):
     assert all(f"`{key}` is " in str(refusal.value) for key in changes)
 
 
+def test_our_torch_dist_records_its_version_and_which_rows_are_no_padding(tmp_path):
+    config, run = CONFIGS[MP_RANK], tmp_path / "run"
+    affinec.convert(FIXTURES / MP_RANK, run, to="torch_dist:vocab=50", config=config)
+    assert torch.load(run / "common.pt")["checkpoint_version"] == 3.0  # with none, Megatron-LM reorders q, k and v
+    assert_converts(run, tmp_path / "out", MP_RANK)
+    size = config["vocab_size"]
+    with pytest.raises(FormatError, match=f"a vocabulary of {size} .* `vocab_size` is {size - 1}"):
+        affinec.convert(run, tmp_path / "cut", to="hf", config=config | {"vocab_size": size - 1})
+
+
 def test_a_megatron_target_must_say_whether_it_interleaves_as_the_run_did(tmp_path):
     with pytest.raises(FormatError, match=r"add interleaved=4 .* or interleaved=0"):
         affinec.convert(FIXTURES / TORCH_DIST, tmp_path / "out", to="torch_dist", config=CONFIGS[TORCH_DIST])
