@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -21,8 +21,8 @@ from affinec.formats.registry import open_checkpoint
 from affinec.ir.dtypes import DType, holds
 from affinec.ir.layout import LayoutIR, Shape, Tensor
 from affinec.layouts.builder import LayoutBuilder, Shard, Sharding
+from affinec.layouts.dsl.config import config_file
 from affinec.layouts.dsl.load import load_spec_of_files
-from affinec.layouts.presets.family import ConfigError
 from affinec.layouts.presets.megatron_settings import check_run, fit_to_run
 from affinec.layouts.presets.specs import Config, Preset, as_config, fitted_config, preset_layout, tensor_dtypes
 
@@ -93,16 +93,11 @@ class Input(NamedTuple):
         spec = load_spec_of_files(text, self.params, str(self.spec), config, asked_for, partial(locate, checkpoint))
         return Opened(checkpoint, spec.source, config, spec.target)
 
-    @contextmanager
-    def naming_config(self, checkpoint: Checkpoint) -> Iterator[None]:
-        """Puts the config's file in front of an error about its values, which the presets know only as a dict."""
-        try:
-            yield
-        except ConfigError as error:
-            place = self.config_path or checkpoint.config_folder
-            if self.config is None and (path := place / CONFIG if place.is_dir() else place).is_file():
-                error.message = f"{path}: {error.message}"
-            raise
+    def naming_config(self, checkpoint: Checkpoint) -> AbstractContextManager[None]:
+        """Within it, an error about a value of the config names its file."""
+        place = self.config_path or checkpoint.config_folder
+        path = place / CONFIG if place.is_dir() else place
+        return config_file(path if self.config is None and path.is_file() else None)
 
     def config_of(self, checkpoint: Checkpoint) -> Config:
         if self.config is not None:

@@ -10,7 +10,7 @@ from affinec.ir.dtypes import FLOAT_BITS
 from affinec.ir.layout import MAX_BYTES, Tensor, quantized_forms
 from affinec.ir.quantization import BlockQuantization, Derivation
 from affinec.layouts.dsl.algebra import Slots
-from affinec.layouts.dsl.config import ConfigUse, ModelConfig, config_value, from_json
+from affinec.layouts.dsl.config import ConfigUse, ModelConfig, config_value, from_json, missing_key
 from affinec.layouts.dsl.expressions import Expressions
 from affinec.layouts.dsl.hints import LIBRARIES, how_to_write
 from affinec.layouts.dsl.limits import check_list
@@ -205,13 +205,11 @@ class Calls(Expressions):
             value = from_json(name, found)
             self.meter.spend(len(value) if type(value) is tuple else 0)
             return value
+        if default is None and self.config:
+            raise missing_key(self.config, name, more_help="" if key.is_shipped else suggest(name, self.config))
         if default is None:
-            lacks = (
-                f"the config has no `{name}`" if self.config else f"`{name}` is read from a config, and there is none"
-            )
-            raise SpecError(
-                lacks, help=suggest(name, self.config) if self.config else f"give one with {option('config')}"
-            )
+            help = f"give one with {option('config')}"
+            raise SpecError(f"`{name}` is read from a config, and there is none", help=help)
         return self.evaluate(default)
 
     def _call_outer(self, name: Node, default: Node) -> Any:

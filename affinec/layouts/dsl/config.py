@@ -1,11 +1,13 @@
 """The keys of a model's config, as values of the language."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from fractions import Fraction
 from math import isfinite
 from typing import Any, NamedTuple
 
-from affinec.errors import SpecError
+from affinec.errors import Label, SpecError
 from affinec.layouts.dsl.limits import MAX_DEPTH
 from affinec.layouts.dsl.values import NONE, TYPES, Ratio, bounded
 
@@ -42,6 +44,29 @@ def config_value(config: ModelConfig, key: str) -> Any:
         if found is not None:
             return found
     return None
+
+
+_file: ContextVar[object] = ContextVar("config_file", default=None)
+
+
+@contextmanager
+def config_file(path: object) -> Iterator[None]:
+    """Within it, `config_error` names this file. The config itself is passed around as a plain dict."""
+    token = _file.set(path)
+    try:
+        yield
+    finally:
+        _file.reset(token)
+
+
+def config_error(message: str, labels: Sequence[Label] = (), help: str = "give it the model's value") -> SpecError:
+    return SpecError(f"{_file.get()}: {message}" if _file.get() else message, labels, help)
+
+
+def missing_key(config: ModelConfig, key: str, labels: Sequence[Label] = (), more_help: str = "") -> SpecError:
+    if any(isinstance(part, Mapping) and key in part for part in (config, config.get("text_config"))):
+        return config_error(f"`{key}` of the config is null", labels)
+    return config_error(f"the config has no `{key}`", labels, "; ".join(filter(None, ["add it there", more_help])))
 
 
 def from_json(key: str, found: Any, depth: int = 0) -> Any:

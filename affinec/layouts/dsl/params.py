@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from affinec.errors import LimitError, SpecError, option, suggest
-from affinec.layouts.dsl.config import ModelConfig, config_value, from_json
+from affinec.layouts.dsl.config import ModelConfig, config_error, config_value, from_json, missing_key
 from affinec.layouts.dsl.functions import Functions
 from affinec.layouts.dsl.limits import MAX_INTEGER_BITS
 from affinec.layouts.dsl.syntax import Node
@@ -105,25 +105,26 @@ class ParamValues(Functions):
         by_name = not (default and self._reads_config(default))
         if configured and by_name and value is not None and not self.config_use.fills(self.config or {}, word):
             written = self._overridden(word, value, overrides, as_text)
-            self._check_kind(name, like, written, "was given")
+            self._check_given(name, like, written)
             self._note_if_other(name, written, configured[1], was_given=word in overrides)
             return written
         if configured:
             key, value = configured
-            self._check_kind(name, like, value, f"`{key}` of the config is")
+            is_size = default is None and name.is_shipped  # as all are that a shipped family gives no default
+            if wanted := self._unmet_kind(0 if is_size else like, value):
+                raise config_error(f"`{key}` of the config must be {wanted}, not {self.describe(value)}", name.at())
         if word in overrides:
             given = self._overridden(word, value, overrides, as_text)
-            self._check_kind(name, like, given, "was given")
+            self._check_given(name, like, given)
             if configured:
                 self._check_against_config(name, given, *configured)
             return given
         if value is None:
-            lacks = f"the config has no `{word}`" if self.config else f"param `{word}` has no value"
-            raise SpecError(
-                lacks,
-                name.at(),
-                help=f"give it as {word}=... with {option('params')}, or in the file that {option('config')} names",
-            )
+            as_option = f"as {word}=... with {option('params')}"
+            if self.config:
+                raise missing_key(self.config, word, name.at(), f"a spec also takes it {as_option}")
+            help = f"give it {as_option}, or in the file that {option('config')} names"
+            raise SpecError(f"param `{word}` has no value", name.at(), help)
         return value
 
     def _overridden(self, name: str, value: Any, overrides: Mapping[str, Any], as_text: bool) -> Any:
@@ -146,11 +147,15 @@ class ParamValues(Functions):
                 help=f"choose: give it as {name.value}=... with {option('params')}, or change its default",
             )
 
-    def _check_kind(self, name: Node, default: Any, value: Any, origin: str) -> None:
-        is_a_value = type(value) in (*self.integers, *_KINDS)
-        if not is_a_value or (default is not None and default is not NONE and _kind(default) != _kind(value)):
-            wanted = "takes no fraction" if default is None or default is NONE else f"is {_kind(default)}"
-            raise SpecError(f"param `{name.value}` {wanted}, but {origin} {self.describe(value)}", name.at())
+    def _unmet_kind(self, default: Any, value: Any) -> str:
+        """What a param with this default takes, if that is not such a value."""
+        if default is None or default is NONE:
+            return "" if type(value) in (*self.integers, *_KINDS) else "a value with no fraction"
+        return "" if type(value) in (*self.integers, *_KINDS) and _kind(default) == _kind(value) else _kind(default)
+
+    def _check_given(self, name: Node, default: Any, value: Any) -> None:
+        if wanted := self._unmet_kind(default, value):
+            raise SpecError(f"param `{name.value}` is {wanted}, but was given {self.describe(value)}", name.at())
 
     def _check_against_config(self, name: Node, given: Any, key: str, configured: Any) -> None:
         if key == "dtype" or not self.holds_to_config:  # weights are often kept in another dtype than their config's

@@ -77,6 +77,10 @@ class Node:
     def at(self, note: str = "") -> list[Label]:
         return self.source.at(self.start, self.end, note)
 
+    @property
+    def is_shipped(self) -> bool:
+        return self.source.file.startswith(SHIPPED)
+
 
 def too_deep(source: Source, start: int, end: int) -> LimitError:
     return LimitError(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import difflib
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from affinec.files.paths import local_path
 from affinec.files.text import read_text
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
-from affinec.layouts.dsl.config import config_value
+from affinec.layouts.dsl.config import config_error, config_value
 from affinec.layouts.dsl.load import declared_names, load_layout, load_spec
 from affinec.layouts.dsl.statements import original_family
 from affinec.layouts.dsl.syntax import SHIPPED
@@ -28,10 +28,6 @@ _ASKED_BY_PRESETS = (
     *("view_of", "other_names", "name_in_memory", "buffers", "kept_in_f32", "unchecked", "prediction_layer_count"),
     *("vllm_name", "vllm_vision", "vllm_vision_sizes", "vllm_traits", "vllm_whole", "kv_head_count"),
 )
-
-
-class ConfigError(SpecError):
-    """A config that its family cannot take."""
 
 
 class FamilyTraits(NamedTuple):
@@ -116,36 +112,32 @@ def _file(option: str) -> str:
     return str(Path(local_path(option, SpecError)).absolute())
 
 
+@contextmanager
+def hiding_preset_lines() -> Iterator[None]:
+    """Who names a preset has written no spec. So an error that explains itself shows only their own family's file."""
+    try:
+        yield
+    except SpecError as error:
+        is_a_refusal = error.help or (error.labels and error.labels[0].note.startswith("is false"))  # by `require`
+        kept = error.labels[: 0 if is_a_refusal else 1]
+        error.labels = tuple(at for at in error.labels if at in kept or not at.span.file.startswith((SHIPPED, "<")))
+        raise
+
+
+@hiding_preset_lines()
 def _params(file: str, config: Config) -> dict[str, object]:
     """Those in capitals are no keys of a config, and keep their defaults."""
     dtype = floating(config_value(config, "dtype") or DType.f32)
     kind = file.removeprefix(SHIPPED) if file.startswith(SHIPPED) else config.get("model_type") or file
     config = {**config, "model_type": kind, "dtype": str(dtype)}
     text = f"import {literal(file)} (DECLARE = False)\n{_NO_LAYOUT}reshard empty -> empty\n"
-    try:
-        spec = load_spec(text, config=config)
-    except SpecError as error:
-        if "`DECLARE`" in error.message:
-            raise SpecError(f"{file} is no family's file", help='start it with import "affinec:modules"') from None
-        raise _config_fault(error, config) or error from None
+    if not file.startswith(SHIPPED) and "import" not in read_text(file, SpecError):
+        raise SpecError(f"{file} is no family's file", help='start it with import "affinec:modules"')
+    spec = load_spec(text, config=config)
     for tensor in spec.source.tensors:
         help = "use `declare`, `linear` or `norm`, which leave stored weights as they are"
         raise SpecError(f"{file} declares `{tensor}` with a `tensor` statement", help=help)
     for name, value in spec.params.items():
         if file.startswith(SHIPPED) and (isinstance(value, str) or (isinstance(value, int) and value < 0)):
-            raise ConfigError(f"`{name}` of the config must be a whole number, not {value!r}")
+            raise config_error(f"`{name}` of the config must be a whole number, not {value!r}")
     return {name: value for name, value in spec.params.items() if not name.isupper()}
-
-
-def _config_fault(error: SpecError, config: Config) -> ConfigError | None:
-    """An error that a value of the config caused, in its terms and without the lines of the family's file."""
-    if lacking := re.match("the config has no `(.*)`", error.message):
-        if any(isinstance(part, Mapping) and lacking[1] in part for part in (config, config.get("text_config"))):
-            return ConfigError(f"`{lacking[1]}` of the config is null", help="give it the model's value")
-        return ConfigError(error.message, help="add it to the config")
-    if wrong := re.fullmatch("param `.*` is (.*), but (`.*` of the config) is (.*)", error.message, re.DOTALL):
-        return ConfigError(f"{wrong[2]} must be {wrong[1]}, not {wrong[3]}")
-    for key, value in config.items():
-        if isinstance(value, str) and f'found the string "{value}"' in error.message:
-            return ConfigError(f"`{key}` of the config must be a whole number, not {value!r}")
-    return None

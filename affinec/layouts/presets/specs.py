@@ -7,8 +7,7 @@ to their params.
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from affinec.errors import SpecError, first_few
@@ -17,10 +16,9 @@ from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.dsl.config import config_value
 from affinec.layouts.dsl.load import load_layout
-from affinec.layouts.dsl.syntax import SHIPPED
 from affinec.layouts.fp8 import SCALES, Fp8Settings, fp8_settings, model_dtype, modules_of, with_fp8
 from affinec.layouts.presets.declarations import Tensors, literal
-from affinec.layouts.presets.family import Config, family_of, tensors_of
+from affinec.layouts.presets.family import Config, family_of, hiding_preset_lines, tensors_of
 from affinec.layouts.presets.fp8 import configured_options
 from affinec.layouts.presets.models import DeclaredModel, declared_model
 from affinec.layouts.presets.near_misses import check_family_is_the_models, check_quantization, check_weights
@@ -159,18 +157,6 @@ def _checked_model(config: Config, tensors: Tensors | None, *presets: Preset) ->
         for name in {preset.name for preset in presets if preset.cuts_by_heads}:
             check_weights(model.family, model.text, tensors, name)
     return model
-
-
-@contextmanager
-def hiding_preset_lines() -> Iterator[None]:
-    """Who names a preset has written no spec. So an error that explains itself shows only their own family's file."""
-    try:
-        yield
-    except SpecError as error:
-        is_a_refusal = error.help or (error.labels and error.labels[0].note.startswith("is false"))  # by `require`
-        kept = error.labels[: 0 if is_a_refusal else 1]
-        error.labels = tuple(at for at in error.labels if at in kept or not at.span.file.startswith((SHIPPED, "<")))
-        raise
 
 
 def _import(config: Config, model: DeclaredModel, preset: Preset, name: str, as_params: bool = False) -> str:

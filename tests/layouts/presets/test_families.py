@@ -168,7 +168,7 @@ def test_a_model_with_no_family_is_refused_and_the_advice_works(saved):
         ("qwen3_5_text", {"linear_num_key_heads": 2}, "vllm:tp=4", "tp may be 1, 2$"),
         ("llama", {"model_type": "phi3", "pad_token_id": 0}, "vllm:family=llama", "lacks 8 tensors .*qkv_proj"),
         ("deepseek_v3", {"kv_lora_rank": None}, "hf", "`kv_lora_rank` of the config is null"),
-        ("mixtral", {"num_local_experts": "8"}, "hf", "`num_local_experts` of the config must be a whole number"),
+        ("mixtral", {"num_local_experts": "8"}, "hf", "`num_local_experts` of the config must be an integer"),
         ("mixtral", {"model_type": "Mixtral "}, "vllm", "did you mean `mixtral`"),
         ("llama", {}, "megatron:mtp=1", "has 0 prediction layers"),
         ("gpt_oss", {}, "megatron:etp=2", "etp may be 1"),
