@@ -3,6 +3,8 @@
 import re
 
 _WEIGHTS = re.compile(r"(?!\.).+\.(safetensors|bin|pt|pth|ckpt)(\.index(\.\w+)?\.json)?")
+_OTHER_WEIGHTS = re.compile(r".*\.(distcp|h5|ot|msgpack|onnx([_.]data)?|gguf|tflite|nemo|mlmodel|tar|gz|zip)")
+_INDEX = re.compile(r".*\.index(\..+)?\.json")
 
 LOADERS_STEMS = {
     **dict.fromkeys(("model", "pytorch_model", "pytorch_model_fsdp"), "model"),
@@ -29,6 +31,11 @@ def stem_of(name: str) -> str:
 def is_weights(name: str) -> bool:
     """Whether it is safetensors, an archive of torch's, or the index of either."""
     return _WEIGHTS.fullmatch(name) is not None
+
+
+def is_any_weights(name: str) -> bool:
+    """Whether it has weights in any program's format, is an archive that may have some, or is an index of them."""
+    return any(pattern.fullmatch(name) for pattern in (_WEIGHTS, _OTHER_WEIGHTS, _INDEX))
 
 
 def is_loaders_file(name: str) -> bool:

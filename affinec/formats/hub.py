@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from affinec.errors import FormatError, expect
 from affinec.files.model_config import is_side_folder
 from affinec.files.paths import local_path
-from affinec.formats.file_names import has_own_name, is_loaders_file
+from affinec.formats.file_names import has_own_name, is_any_weights, is_loaders_file
 from affinec.formats.safetensors import ADAPTER_FILES
 from affinec.formats.side_weights import holds_side_weights
 
@@ -19,7 +19,7 @@ _NAME = re.compile(r"hf:/+(?P<model>[^/@]+(?:/[^/@]+)?)(?:@(?P<revision>[^/]+))?
 _TIMEOUT = 10
 """Seconds to wait for the list of files, which the library would wait for without end."""
 
-_WEIGHTS = (
+_FORMS = (
     ("model.safetensors",),
     ("model.safetensors.index.json", "model*-of-*.safetensors"),
     ("*.safetensors", "*.safetensors.index.json"),
@@ -27,11 +27,6 @@ _WEIGHTS = (
     ("*.distcp",),
 )
 """A repository may have its weights in several forms. The first whose first pattern matches a file is downloaded."""
-
-_LARGE = (
-    *("safetensors", "index.json", "bin", "distcp", "pt", "pth", "ckpt", "h5", "msgpack", "ot", "gguf", "tflite"),
-    *("onnx", "onnx_data", "nemo", "mlmodel", "npz", "zip", "tar"),
-)
 
 
 def fetch(path: str | os.PathLike[str], weights: bool = True) -> Path:
@@ -84,9 +79,6 @@ def _wanted(files: list[PurePosixPath], folder: PurePosixPath, weights: bool) ->
         beside += [file for file in here if has_own_name(file.name)]
     here = [file for file in here if file not in beside]
     models = [file.name for file in here if file.name not in ADAPTER_FILES]
-    forms = (form for form in _WEIGHTS if any(fnmatchcase(name, form[0]) for name in models))
+    forms = (form for form in _FORMS if any(fnmatchcase(name, form[0]) for name in models))
     patterns = (*next(forms, ()), *ADAPTER_FILES) if weights else ()  # an adapter may lie beside a whole model
-    large = tuple(f".{suffix}" for suffix in _LARGE)
-    return beside + [
-        f for f in here if not f.name.endswith(large) or any(fnmatchcase(f.name, each) for each in patterns)
-    ]
+    return beside + [f for f in here if not is_any_weights(f.name) or any(fnmatchcase(f.name, p) for p in patterns)]

@@ -10,6 +10,7 @@ from affinec.formats.dcp import DistributedCheckpoint
 from affinec.formats.dcp_output import METADATA
 from affinec.formats.dcp_safetensors import ShardedSafetensors
 from affinec.formats.deepspeed import Zero
+from affinec.formats.file_names import is_weights
 from affinec.formats.hub import fetch
 from affinec.formats.mp_rank import MpRank
 from affinec.formats.safetensors import Safetensors
@@ -93,8 +94,8 @@ def _no_checkpoint(folder: Path, more_help: str) -> FormatError:
         return FormatError(f"{folder / METADATA} is missing", help=help + more_help)
     if parts := [name for name in names if name.startswith("pytorch_model-")]:
         return FormatError(f"{folder / 'pytorch_model.bin.index.json'} is missing, so {some(parts)} may not be all")
-    if pickled := [name for name in names if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
-        message = f"{folder} has {some(pickled)}, and no format that affinec knows has such names"
+    if weights := list(filter(is_weights, names)):
+        message = f"{folder} has {some(weights)}, and no format that affinec knows has such names"
         return FormatError(message, help="give the file that holds the model's state dict" + more_help)
     help = "docs/formats.md lists the formats" + more_help
     return FormatError(f"{folder} holds no checkpoint: it has no safetensors files and no {METADATA}", help=help)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from affinec.files.model_config import ADAPTER_CONFIG, CHAT_TEMPLATES, CONFIG, is_side_folder
 from affinec.formats.base import Checkpoint
+from affinec.formats.file_names import is_any_weights
 from affinec.formats.manifest import MANIFEST
 from affinec.formats.steps import run_folders
 
@@ -40,21 +41,6 @@ _USUAL_FILES = (
     HEADER_METADATA,
 )
 
-_WEIGHTS = (
-    *(
-        "*.safetensors",
-        "*.index.json",
-        "*.index.*.json",
-        "*.bin",
-        "*.pt",
-        "*.pth",
-        "*.ckpt",
-        "*.distcp",
-        "*.h5",
-        "*.ot",
-    ),
-    *("*.msgpack", "*.onnx", "*.onnx[_.]data", "*.gguf", "*.tflite", "*.nemo", "*.tar", "*.gz", "*.zip", MANIFEST),
-)
 _TRAINER_FILES = (
     *("trainer_state.json", "latest", "latest_checkpointed_iteration.txt", "metadata.json", "run_config.yaml"),
     *("random_states_*", "events.out.*", "*.log", "*.out", "*.jsonl", "*.shard", "*.old"),
@@ -81,14 +67,15 @@ def _has_own_code(folder: Path) -> bool:
 def _side_files(folder: Path) -> Iterator[tuple[str, Path]]:
     has_config = (folder / CONFIG).is_file()
     takes_all = has_config or (folder / ADAPTER_CONFIG).is_file()
-    unwanted = _WEIGHTS + _TRAINER_FILES + (() if _has_own_code(folder) else ("*.py",))
+    unwanted = (MANIFEST, *_TRAINER_FILES) + (() if _has_own_code(folder) else ("*.py",))
 
     def travels(name: str) -> bool:
         if name == ADAPTER_CONFIG:
             return False  # it goes only where its weights do
         if _matches(name, _USUAL_FILES):
             return not name.endswith((".safetensors", ".old"))
-        return takes_all and (folder / name).is_file() and name.isprintable() and not _matches(name, unwanted)
+        is_unwanted = is_any_weights(name) or _matches(name, unwanted)
+        return takes_all and (folder / name).is_file() and name.isprintable() and not is_unwanted
 
     for path in (folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")):
         if not path.is_dir():

@@ -223,7 +223,8 @@ def test_a_mistyped_target_lists_the_formats_too(tmp_path):
 def test_a_hub_name_downloads_one_form_of_the_weights(tmp_path, converted, monkeypatch):
     """The library is a mock, so that no network is needed."""
     (snapshot := tmp_path / "snapshot").mkdir()
-    files, asked = ["model.safetensors", "pytorch_model.bin", "model.gguf", "onnx/model.onnx", "vocab.txt"], []
+    files = ["model.safetensors", "pytorch_model.bin", "model.gguf", "model.onnx.data", "onnx/model.onnx", "vocab.txt"]
+    asked = []
 
     def model_info(model, revision, timeout):
         if (model, revision) != ("owner/name", "refs/pr/1"):
