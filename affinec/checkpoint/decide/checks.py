@@ -21,7 +21,11 @@ def _refuse(weights: Weights, choices: Choices, text: str, help: str) -> Weights
     """Raises, unless the user has asked for a warning instead."""
     if choices.allow_mismatch:
         return weights.warning(text)
-    raise FormatError(text, help=f"{help}; {option('allow_mismatch', True)} takes the weights as they are")
+    raise FormatError(text, help=_or_as_they_are(help))
+
+
+def _or_as_they_are(help: str) -> str:
+    return f"{help}; {option('allow_mismatch', True)} takes the weights as they are"
 
 
 def check_quantization(weights: Weights, to: Preset | None, dtype: DType | None) -> None:
@@ -36,30 +40,42 @@ def check_quantization(weights: Weights, to: Preset | None, dtype: DType | None)
 
 
 def check_against_config(weights: Weights, to: Preset, choices: Choices) -> Weights:
-    if (model := weights.model) is None or not (mismatch := model.mismatch).size:
+    """A difference that would give another model is an error, and any other a warning."""
+    if (model := weights.model) is None or not model.mismatch.size:
         return weights
     text = _mismatch_text(model, f"the weights in {weights.checkpoint.path}")
     # Such a preset holds the weights against the family itself, and knows more names for them.
     family_decides = to.cuts_by_heads and ("family" in to.options or bool(model.doubt and model.by_family))
-    if choices.allow_mismatch or (family_decides and not mismatch.further):
-        return weights.warning(text)
-    only_ignored = not (mismatch.misshapen or mismatch.further) and weights.left_behind.issuperset(mismatch.missing)
-    if mismatch.harmful and not (only_ignored and to.holds_whole_tensors):
-        help = f"name the model's own config with {option('config')}"
-        if mismatch.further:
-            help += f", or leave tensors behind with {option('ignore')}"
-        if (better := remedy(weights, mismatch)) or (to.cuts_by_role and not model.doubt):
-            raise FormatError(text, help=better or help)
-        return _refuse(weights, choices, text, help)
+    if not (choices.allow_mismatch or (family_decides and not model.mismatch.further)):
+        _refuse_harmful(weights, model, to, text)
+        _refuse_surplus(model, to, text)
+    return weights.warning(text)
+
+
+def _refuse_harmful(weights: Weights, model: Model, to: Preset, text: str) -> None:
+    """Tensors that are missing, misshapen or of further layers. Whole tensors may lack what the user has ignored."""
+    mismatch = model.mismatch
+    missing = set(mismatch.missing) - (weights.left_behind if to.holds_whole_tensors else set())
+    if not (missing or mismatch.misshapen or mismatch.further):
+        return
+    help = f"name the model's own config with {option('config')}"
+    if mismatch.further:
+        help += f", or leave tensors behind with {option('ignore')}"
+    if not to.cuts_by_role or model.doubt:  # else the preset could not lay them out
+        help = _or_as_they_are(help)
+    raise FormatError(text, help=remedy(weights, mismatch) or help)
+
+
+def _refuse_surplus(model: Model, to: Preset, text: str) -> None:
+    """Tensors that the preset has no place for, or that belong to the model and that a loader would skip."""
     if to.cuts_by_role and not model.doubt:
-        if stored := _stored_as(model, [name for name in mismatch.surplus if not is_other_head(name)]):
+        if stored := _stored_as(model, [name for name in model.mismatch.surplus if not is_other_head(name)]):
             help = f"`{to}` has no place for them; leave them behind, as with {option('ignore', stored[0])}"
             raise FormatError(text, help=help)
     elif stored := _stored_as(model, model.strays):
         help = f"name the model's own config with {option('config')}, or if it never used them, leave them behind"
         text += "\n  they are within the model's layers, and a loader would go without them"
-        return _refuse(weights, choices, text, f"{help}, as with {option('ignore', stored[0])}")
-    return weights.warning(text)
+        raise FormatError(text, help=_or_as_they_are(f"{help}, as with {option('ignore', stored[0])}"))
 
 
 def _stored_as(model: Model, published: list[str]) -> list[str]:
