@@ -16,6 +16,9 @@ from affinec.formats.file_names import (
 from affinec.formats.inputs import choices_error
 from affinec.formats.manifest import MANIFEST
 from affinec.formats.steps import is_like_a_step, step_folders
+from affinec.ir.layout import Shape
+from affinec.model.mismatch import is_another_version
+from affinec.model.wrappers import without_wrappers
 
 _OTHER_FORMS = ("huggingface", "original", "metal", "openvino", "onnx", "coreml")
 """Folders in which the model itself is kept for other programs."""
@@ -31,7 +34,7 @@ def find_side_weights(checkpoint: Checkpoint, given: Path, format_of: FormatOf) 
     folders = step_folders(checkpoint.folder, given)
     entries = [path for folder in folders for path in sorted(folder.iterdir()) if _is_side_file(path)]
     entries += filter(_is_side_folder, sorted(checkpoint.folder.iterdir()))
-    names = set(checkpoint.forms(checkpoint.ranks[0])) if entries else set()
+    model = _shapes(checkpoint) if entries else {}
     found: dict[str, Path] = {}
     for entry in (
         entry for entry in entries if not any(path.is_relative_to(entry) for path in checkpoint.files.by_path)
@@ -39,7 +42,8 @@ def find_side_weights(checkpoint: Checkpoint, given: Path, format_of: FormatOf) 
         other = _opened(entry, format_of)
         if other and not other.has_model:
             continue
-        if other and not os.path.isfile(entry / ADAPTER_CONFIG) and _is_another_version(other, names, checkpoint):
+        is_adapter = os.path.isfile(entry / ADAPTER_CONFIG)
+        if other and not is_adapter and is_another_version(_shapes(other, checkpoint.model_prefix), model):
             if given.is_dir() and is_folder and entry.is_file() and not checkpoint.manifest:
                 message = f"{entry} has other weights for the model in {checkpoint.path}"
                 read = next(iter(checkpoint.files.by_path))  # an index comes before the files that it lists
@@ -84,7 +88,7 @@ def _opened(path: Path, format_of: FormatOf) -> Checkpoint | None:
         return None
 
 
-def _is_another_version(other: Checkpoint, names: set[str], model: Checkpoint) -> bool:
-    """Whether it has most of the model's tensors. A projector may repeat a few."""
-    theirs = other.forms(0).keys()
-    return 2 * sum(name in theirs or model.model_prefix + name in theirs for name in names) > len(names)
+def _shapes(checkpoint: Checkpoint, without: str = "") -> dict[str, Shape]:
+    """Of its first rank, under names with no wrappers and `without` a prefix."""
+    forms = checkpoint.forms(checkpoint.ranks[0])
+    return {without_wrappers(name.removeprefix(without)): shape for name, (_, shape) in forms.items()}

@@ -5,6 +5,7 @@ meet under one set of names, the *published* ones: those of the model's files on
 
 Names that are a framework's own, such as Megatron's and torchtitan's, do not get here: a preset in `layouts/presets/`
 has already laid those buffers out over the published tensors. This package is for the names of transformers' models.
+A preset never renames a stored tensor. It asks `transformers/lookup.py` what a config's model has, and in which order.
 
 How a tensor gets its name. A trainer has compiled a Qwen3-MoE of 2 experts, and saved this:
 
@@ -30,7 +31,7 @@ How a tensor gets its name. A trainer has compiled a Qwen3-MoE of 2 experts, and
 | file | job |
 | --- | --- |
 | `identify.py` | steps 1 to 4 |
-| `description.py`, `mismatch.py` | `Model`, the answer; step 5 |
+| `description.py`, `mismatch.py` | `Model`, the answer; step 5, and whether other weights are a version of the model |
 | `by_names.py`, `tensor_map.py` | the family's naming, and what any naming is |
 | `wrappers.py` | `without_wrappers` for a stored name; `own_names` for a live state dict, which may have peft's parts |
 | `config.py`, `config_differences.py` | what a config says with no help; where two make different models |

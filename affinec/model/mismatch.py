@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from affinec.errors import first_few, some
@@ -10,6 +10,7 @@ from affinec.ir.layout import Shape
 
 _TENSORS_OF_A_HEAD = 16  # at most
 _LAYER = re.compile(r"(.*?\.)??(?=\d+\.)")  # what comes before the first number
+_ONE_LAYER = re.compile(r"(.*?\.)??\d+\.")  # and that number too
 
 
 def without_numbers(name: str) -> str:
@@ -22,6 +23,18 @@ def within_modules(names: Iterable[str], model: Collection[str]) -> list[str]:
     modules = {name.rpartition(".")[0] for name in model} - {""}
     layers = {layer[0] for name in model if (layer := _LAYER.match(name))}
     return [n for n in names if n.rpartition(".")[0] in modules or ((layer := _LAYER.match(n)) and layer[0] in layers)]
+
+
+def is_another_version(other: Collection[str], model: Mapping[str, Shape]) -> bool:
+    """Whether some names have a matrix of each of the model's layers, or if it has no layers, all its tensors.
+
+    Two saves of one model may differ in a tied head or in stacks of experts. A projector may repeat its embedding, and
+    a draft model some of its layers.
+    """
+    layers = {name: match[0] for name, shape in model.items() if len(shape) > 1 and (match := _ONE_LAYER.match(name))}
+    if not layers:
+        return all(name in other for name in model)
+    return {layer for name, layer in layers.items() if name in other} == set(layers.values())
 
 
 def _cause(found: Shape, wanted: Shape) -> str:

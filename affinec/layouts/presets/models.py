@@ -1,17 +1,22 @@
-"""Declares a model for the presets: by its family, by its stored tensors, or as transformers builds it."""
+"""Declares a model for the presets: by its family, by its stored tensors, or as transformers builds it.
+
+No stored tensor gets a name here: `identify` has done that. transformers adds only what names do not show, which are
+the order of the parameters, the buffers and the dtypes; or with no weights, the tensors themselves.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from affinec.errors import SpecError
 from affinec.ir.dtypes import DType
-from affinec.ir.layout import Shape, Tensor
+from affinec.ir.layout import Shape
 from affinec.layouts.presets.declarations import Tensors, declare, literal
 from affinec.layouts.presets.family import Config, Family, family_of
 from affinec.layouts.presets.preset import Preset, names_in
 from affinec.model.tensor_map import TensorMap, stacked_experts
+from affinec.model.transformers.lookup import model_if_known, model_of
 
 if TYPE_CHECKING:
     from affinec.model.transformers.model import KnownModel
@@ -85,11 +90,7 @@ def _stored_in_family(family: Family, config: Config, tensors: Tensors, presets:
     order = list(family.tensors())
     if not tensors.keys() >= set(order) and any(preset.depends_on_order for preset in presets):
         model = model_if_known(config)
-        order = (
-            []
-            if model is None
-            else list(model.in_memory if tensors.keys() <= model.in_memory.keys() else model.published)
-        )
+        order = model.order_of(tensors) if model else []
     ordered = {name: tensors[name] for name in [*order, *tensors] if name in tensors}
     return DeclaredModel(declare(ordered) + family.with_params(DECLARE=False).statement, family)
 
@@ -99,37 +100,18 @@ def _stored_alone(config: Config, tensors: Tensors, presets: Sequence[Preset]) -
     # Only transformers knows which tensors are buffers, and the order of the parameters.
     if kind and any(preset.holds_parameters for preset in presets) and (model := model_if_known(config)):
         shapes = shapes_of(tensors)
-        if shapes == untied_shapes(model.published, model.tied):
+        if shapes == model.untied:
             return _as_published(model, tensors, presets)
-        if shapes == untied_shapes(model.in_memory, model.tied_in_memory):
+        if shapes == model.untied_in_memory:
             return DeclaredModel(_text(model, {name: tensors[name] for name in model.in_memory if name in tensors}))
     return DeclaredModel(declare(tensors))
-
-
-def untied_shapes(tensors: Mapping[str, Tensor], tied: Mapping[str, str]) -> dict[str, Shape]:
-    return {name: tensor.shape for name, tensor in tensors.items() if name not in tied}
-
-
-def model_if_known(config: Config) -> KnownModel | None:
-    try:
-        return _known_model(config)
-    except SpecError:
-        return None
-
-
-def _known_model(config: Config) -> KnownModel:
-    try:
-        from affinec.model.transformers.model import known_model
-    except ImportError:
-        raise SpecError("torch is not installed", help="pip install torch 'transformers>=5'") from None
-    return known_model(config)
 
 
 def _needed_model(config: Config) -> KnownModel:
     kind = config.get("model_type")
     what = f"the model_type `{kind}`" if kind else "a config with no model_type"
     try:
-        return _known_model(config)
+        return model_of(config)
     except SpecError as error:
         help = "; or ".join(filter(None, [error.help, "give the weights too", ADD_A_FAMILY]))
         raise SpecError(f"the tensors cannot be told from {what}: {error.message}", help=help) from None
@@ -143,10 +125,8 @@ def _as_published(model: KnownModel, stored: Tensors, presets: Sequence[Preset])
 
     mapping = model.to_published
     if not any(preset.follows_memory for preset in presets) or _only_stacks_experts(model):
-        shapes = untied_shapes(model.published, model.tied)
-        return DeclaredModel(_text(model, {name: (dtype(name), shape) for name, shape in shapes.items()}))
-    shapes = untied_shapes(model.in_memory, model.tied_in_memory)
-    saved = {name: shape for name, shape in shapes.items() if mapping.names(name)[0] in model.published}
+        return DeclaredModel(_text(model, {name: (dtype(name), shape) for name, shape in model.untied.items()}))
+    saved = {name: shape for name, shape in model.untied_in_memory.items() if mapping.names(name)[0] in model.published}
     tensors = {name: (dtype(mapping.names(name)[0]), shape) for name, shape in saved.items()}
     return DeclaredModel(_text(model, tensors), to_published=mapping)
 
@@ -159,7 +139,7 @@ def _only_stacks_experts(model: KnownModel) -> bool:
         f"{layer}mlp.gate.weight" in model.published and f"{layer}input_layernorm.weight" in model.published
         for layer in layers
     )
-    return usual and not mapping.refused and mapping.old == stacked_experts(untied_shapes(model.in_memory, {})).old
+    return usual and not mapping.refused and mapping.old == stacked_experts(model.untied_in_memory).old
 
 
 def _text(model: KnownModel, tensors: Tensors) -> str:

@@ -1,4 +1,4 @@
-"""Keeps a model from being taken for one that it only resembles."""
+"""Keeps a model from being taken for one that it only resembles. These checks refuse or warn, and choose nothing."""
 
 import warnings
 from collections.abc import Sequence
@@ -11,8 +11,9 @@ from affinec.layouts.dsl.syntax import SHIPPED
 from affinec.layouts.fp8 import fp8_settings
 from affinec.layouts.presets.declarations import Tensors
 from affinec.layouts.presets.family import Config, Family, family_of
-from affinec.layouts.presets.models import WHAT_WORKS, model_if_known, shapes_of, untied_shapes
+from affinec.layouts.presets.models import WHAT_WORKS, shapes_of
 from affinec.layouts.presets.preset import Preset
+from affinec.model.transformers.lookup import model_if_known
 
 
 def check_family_is_the_models(family: Family, config: Config) -> None:
@@ -23,7 +24,7 @@ def check_family_is_the_models(family: Family, config: Config) -> None:
     declared = shapes_of(family.with_prediction_layers(0).tensors())
     forms = [shapes_of(own.tensors())] if (own := family_of(config)) else []
     if declared not in forms and (model := model_if_known(config)):
-        forms += [untied_shapes(model.published, model.tied), untied_shapes(model.in_memory, model.tied_in_memory)]
+        forms += [model.untied, model.untied_in_memory]
     if not forms or declared in forms:
         return
     if missing := [name for name, shape in forms[0].items() if declared.get(name) != shape]:

@@ -118,6 +118,19 @@ class KnownModel:
         return {a: b for name, to in self.tied_in_memory.items() for a, b in zip(names(name), names(to), strict=False)}
 
     @cached_property
+    def untied(self) -> dict[str, Shape]:
+        """The published tensors, with one name of each tie."""
+        return {name: tensor.shape for name, tensor in self.published.items() if name not in self.tied}
+
+    @cached_property
+    def untied_in_memory(self) -> dict[str, Shape]:
+        return {name: tensor.shape for name, tensor in self.in_memory.items() if name not in self.tied_in_memory}
+
+    def order_of(self, names: Iterable[str]) -> list[str]:
+        """The model's names in its order: those in memory if `names` are such, else the published ones."""
+        return list(self.in_memory if self.in_memory.keys() >= set(names) else self.published)
+
+    @cached_property
     def to_published(self) -> TensorMap:
         """The map from the tensors in memory to the published ones."""
         builder = MapBuilder({name: tensor.shape for name, tensor in self.in_memory.items()})
