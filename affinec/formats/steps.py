@@ -31,7 +31,8 @@ _OF_A_STEP = (
     *("actor", "policy", "huggingface", "dist_ckpt", "pytorch_model_fsdp_0"),
     *("sharded", "weights", "model", "adapter"),
 )
-"""Folders in which trainers keep a step's model. verl's `dist_ckpt` may have only what `huggingface` leaves out."""
+"""Folders in which trainers keep a step's model."""
+_TRAINED_ROLES = ("actor", "policy", "model")
 _OF_A_RUN = ("checkpoint", "checkpoints", "lightning_logs")
 _OTHER_ROLES = ("critic", "value", "ref", "reference", "reward")
 
@@ -52,7 +53,10 @@ def is_like_a_step(name: str) -> bool:
 
 
 class Search:
-    """Goes down from the folder of a run. `format_of` gives the format of a path that is a checkpoint, else None."""
+    """Goes down from the folder of a run. `format_of` gives the format of a path that is a checkpoint, else None.
+
+    In each folder it lists all that could be the latest model. It goes on if that is one, and refuses if they are more.
+    """
 
     def __init__(self, format_of: Callable[[Path], object]) -> None:
         self._format_of = format_of
@@ -66,21 +70,61 @@ class Search:
             if self._is_checkpoint(path):
                 self._refuse_newer_steps(path)
                 break
-            if (inner := self._inner(path)) is None:
+            if not (choices := self._choices(path)):
                 break
-            if others := [step.name for step in _entries(path) if _is_step(step) and step.resolve() != inner.resolve()]:
-                self.passed_over[inner.name] = others
-            path = inner
+            if len({choice.resolve() for choice in choices}) > 1:
+                raise choices_error(f"{path} has several checkpoints, and nothing says which is the latest", choices)
+            taken = choices[0]
+            if others := [step.name for step in _entries(path) if _is_step(step) and step.resolve() != taken.resolve()]:
+                self.passed_over[taken.name] = others
+            path = taken
         return path
+
+    def _choices(self, folder: Path) -> list[Path]:
+        """What could be the latest model, in a folder that is no checkpoint itself."""
+        unnumbered = self._unnumbered(folder)
+        if tracked := _tracked_step(folder):
+            later = filter(self._weights_in, _steps_after(tracked, folder))
+            # A tracker orders all that its own trainer saved, under any names.
+            foreign = [each for each in unnumbered if self._format_in(each) != self._format_in(tracked)]
+            return [tracked, *later, *foreign]
+        if latest := _highest_steps(folder) + latest_saves(folder):
+            return latest + unnumbered
+        if any(each.name in _OF_A_STEP or _has_steps(each) for each in unnumbered):
+            return _may_be_trained(unnumbered)
+        # No trainer's weights have a usual name. An export may; and an error from within an empty folder says more.
+        usual = [folder / name for name in (*_OF_A_STEP, *_OF_A_RUN) if (folder / name).is_dir()]
+        if unnumbered and not usual:
+            raise choices_error(f"{folder} holds no checkpoint of its own, and no step with a number", unnumbered)
+        return list(filter(self._weights_in, usual)) or usual[:1]
+
+    def _refuse_newer_steps(self, folder: Path) -> None:
+        """The weights in a run's own folder may be its result, or those that it started from."""
+        if _is_step(folder) or {"trainer_state.json", _LATEST} <= set(os.listdir(folder)):
+            return  # transformers saves DeepSpeed's step within its own, after the weights
+        if not (steps := list(filter(self._weights_in, _steps_in(folder)))):
+            return
+        own = _own_file(folder)
+        last = [step for step in steps if set(steps).isdisjoint(_steps_after(step, folder))]
+        # Under a name of its own, a file may be no model.
+        if newer := [step for step in last if has_own_name(own.name) or not _is_result_after(folder, step)]:
+            raise choices_error(f"{folder} has weights of its own, and others that may be newer", [own, *newer])
+        self.passed_over[own.name] = [step.name for step in steps]
 
     def _is_checkpoint(self, folder: Path) -> bool:
         """A value head that lies beside the folder of the model is none."""
         if not self._format_of(folder):
             return False
-        weights = [name for name in os.listdir(folder) if is_weights(name) and not is_training_state(name)]
-        if not weights or not all(map(has_own_name, weights)) or (folder / METADATA).exists():
-            return True
-        return not any(self._weights_in(folder / name) for name in _OF_A_STEP if name != "adapter")
+        names = _weights_names(folder)
+        has_only_side_weights = names and all(map(has_own_name, names)) and not (folder / METADATA).exists()
+        models = (folder / name for name in _OF_A_STEP if name != "adapter")
+        return not (has_only_side_weights and any(map(self._weights_in, models)))
+
+    def _unnumbered(self, folder: Path) -> list[Path]:
+        """What has weights and no step's number. An export of affinec's, in the run's folder, is not the run's."""
+        entries = (entry for entry in _entries(folder) if not (_is_step(entry) or is_training_state(entry.name)))
+        own = (entry for entry in entries if is_like_a_step(entry.name) or not os.path.exists(entry / MANIFEST))
+        return list(filter(self._weights_in, own))
 
     def _weights_in(self, path: Path, depth: int = _MAX_NESTING) -> Path | None:
         """Some checkpoint that a search from here could end at."""
@@ -90,53 +134,32 @@ class Search:
             return None
         if self._format_of(path):
             return path
-        inner = (e for e in _entries(path) if e.name in _OF_A_STEP or is_like_a_step(e.name) or _has_steps(e))
-        return next(filter(None, (self._weights_in(each, depth - 1) for each in inner if depth)), None)
-
-    def _unnumbered(self, folder: Path) -> list[Path]:
-        """What has weights and no step's number. An export of affinec's, in the run's folder, is not the run's."""
-        entries = (entry for entry in _entries(folder) if not (_is_step(entry) or is_training_state(entry.name)))
-        own = (entry for entry in entries if is_like_a_step(entry.name) or not os.path.exists(entry / MANIFEST))
-        return [entry for entry in own if self._weights_in(entry)]
+        for entry in _entries(path) if depth else ():
+            is_searched = entry.name in _OF_A_STEP or is_like_a_step(entry.name) or _has_steps(entry)
+            if is_searched and (found := self._weights_in(entry, depth - 1)):
+                return found
+        return None
 
     def _format_in(self, path: Path) -> object:
         return self._format_of(self._weights_in(path) or path)
 
-    def _inner(self, folder: Path) -> Path | None:
-        """Where to look next, in a folder that is no checkpoint itself."""
-        unnumbered = self._unnumbered(folder)
-        if tracked := _tracked_step(folder):
-            # A tracker orders all that its own trainer saved, under any names.
-            foreign = [each for each in unnumbered if self._format_in(each) != self._format_in(tracked)]
-            return _only(folder, [tracked, *filter(self._weights_in, _steps_after(tracked, folder)), *foreign])
-        if latest := _highest_steps(folder) + latest_saves(folder):
-            return _only(folder, latest + unnumbered)
-        models = [folder / name for name in _OF_A_STEP if folder / name in unnumbered]
-        others = [each for each in unnumbered if each not in models and each.name not in _OTHER_ROLES]
-        if models or any(_has_steps(each) for each in others):
-            # The others are further forms of the first, but an adapter makes another model of it.
-            return _only(folder, models[:1] + [each for each in models[1:] if each.name == "adapter"] + others)
-        inner = next((folder / name for name in (*_OF_A_STEP, *_OF_A_RUN) if (folder / name).is_dir()), None)
-        if unnumbered and inner is None:
-            raise choices_error(f"{folder} holds no checkpoint of its own, and no step with a number", unnumbered)
-        return inner
 
-    def _refuse_newer_steps(self, folder: Path) -> None:
-        """The weights in a run's own folder may be its result, or those that it started from."""
-        names = os.listdir(folder)
-        if _is_step(folder) or {"trainer_state.json", _LATEST} <= set(names):
-            return  # transformers saves DeepSpeed's step within its own, after the weights
-        steps = {each for each in _entries(folder) if each.is_dir() and (is_like_a_step(each.name) or _has_steps(each))}
-        with suppress(FormatError):  # a tracker may have been copied along with the weights
-            steps.add(_tracked_step(folder) or folder)
-        if not (held := [step for step in sorted(steps - {folder}) if self._weights_in(step)]):
-            return
-        own = _own_file(folder)
-        last = [step for step in held if set(held).isdisjoint(_steps_after(step, folder))]
-        # Under a name of its own, a file may be no model.
-        if newer := [step for step in last if has_own_name(own.name) or not _is_result_after(folder, step)]:
-            raise choices_error(f"{folder} has weights of its own, and steps that may be newer", [own, *newer])
-        self.passed_over[own.name] = [step.name for step in held]
+def _may_be_trained(folders: list[Path]) -> list[Path]:
+    """All but a critic and its kin. verl's `dist_ckpt` repeats `huggingface`, or has what that leaves out."""
+    has_export = any(folder.name == "huggingface" for folder in folders)
+    return [each for each in folders if each.name not in _OTHER_ROLES and not (has_export and each.name == "dist_ckpt")]
+
+
+def _steps_in(folder: Path) -> list[Path]:
+    """The folders in which a trainer may have saved the model, by their names or by a tracker."""
+    steps = {e for e in _entries(folder) if is_like_a_step(e.name) or _has_steps(e) or e.name in _TRAINED_ROLES}
+    with suppress(FormatError):  # a tracker may have been copied along with the weights
+        steps.update(filter(None, [_tracked_step(folder)]))
+    return sorted(filter(Path.is_dir, steps))
+
+
+def _weights_names(folder: Path) -> list[str]:
+    return [name for name in sorted(os.listdir(folder)) if is_weights(name) and not is_training_state(name)]
 
 
 def _has_steps(folder: Path) -> bool:
@@ -151,16 +174,10 @@ def _is_result_after(folder: Path, step: Path) -> bool:
 
 def _own_file(folder: Path) -> Path:
     """The file that stands for the checkpoint in a folder, and for none of the steps in it."""
-    weights = (name for name in sorted(os.listdir(folder)) if is_weights(name) and not is_training_state(name))
+    weights = _weights_names(folder)
     # In the order in which a folder's files are taken for its model.
     names = sorted(weights, key=lambda n: (has_own_name(n), "adapter" in n, "safetensors" not in n, ".index" not in n))
     return next((folder / name for name in (MANIFEST, METADATA, *names) if (folder / name).exists()), folder)
-
-
-def _only(folder: Path, choices: list[Path]) -> Path:
-    if len({choice.resolve() for choice in choices}) > 1:
-        raise choices_error(f"{folder} has several checkpoints, and nothing says which is the latest", choices)
-    return choices[0]
 
 
 def _numbered_steps(folder: Path) -> list[tuple[str, int, Path]]:

@@ -38,14 +38,15 @@ def adapter_in(folder, value=1):
     return folder
 
 
-def add_side_weights(folder, value=1):
+def add_side_weights(folder, value=1, with_adapter=True):
     before = snapshot(folder)
     save_file({"v_head.weight": torch.full((8,), value)}, folder / "value_head.safetensors")
     save_file({"mtp.fc.weight": torch.full((8,), value)}, folder / "model.mtp.safetensors")
     torch.save({"model.norm.weight": torch.full((8,), value)}, folder / "mm_projector.bin")
     torch.save(torch.nn.Linear(1, 1), folder / "pickled_module.pt")
     hf_folder(folder / "vocoder", {"rate": value}, {"w": torch.ones(1)})
-    adapter_in(folder / "second", value)
+    if with_adapter:
+        adapter_in(folder / "second", value)
     return dict(snapshot(folder).items() - before.items())
 
 
@@ -57,9 +58,9 @@ def test_side_weights_arrive_and_replace_those_of_an_earlier_output(tmp_path, to
     for name in ("optimizer.pt", "rng_state_0.pth", "training_args.bin", "consolidated.safetensors"):
         (source / name).write_text(name)
     hf_folder(source / "merged", LLAMA, weights_of(LLAMA, seed=1))
-    names = add_side_weights(source).keys()
+    names = add_side_weights(source, with_adapter=to == "hf").keys()
     for value in (1, 2):
-        add_side_weights(source, value)
+        add_side_weights(source, value, with_adapter=to == "hf")
         found = snapshot(out := through(to, source))
         assert {name: found.pop(name) for name in names} == {name: snapshot(source)[name] for name in names}
         assert found.keys() - {"model.safetensors.index.json"} == {"affinec.json", "config.json", "model.safetensors"}
@@ -247,6 +248,15 @@ def test_an_adapter_that_would_have_no_effect_is_merged_unless_the_base_model_is
         assert_equal(state, merged)
         affinec.load_into(source, state, base_only=True, **keywords)
         assert_equal(state, weights)
+    if place:  # under any other name, the user must say
+        folder = (source / place).rename(source / "lora")
+        with pytest.raises(affinec.FormatError, match=r"adapter='.*/lora'.* base_only=True"):
+            through("vllm", source)
+        with pytest.raises(affinec.FormatError, match=r"adapter='.*/lora'.* base_only=True"):
+            affinec.load_into(source, state)
+        assert_equal(reloaded(through("vllm", source, base_only=True)), weights)
+        affinec.load_into(source, state, adapter=folder)
+        assert_equal(state, merged)
 
 
 def test_a_prefix_does_not_leave_an_adapter_under_names_that_fit_no_model(tmp_path):
@@ -254,7 +264,7 @@ def test_a_prefix_does_not_leave_an_adapter_under_names_that_fit_no_model(tmp_pa
         through("hf", adapter_in(tmp_path / "adapter"), prefix="base_model.model.")
     source = hf_folder(tmp_path / "in", LLAMA, {f"lm.{name}": tensor for name, tensor in weights_of(LLAMA).items()})
     adapter_in(source / "second")
-    with pytest.raises(affinec.FormatError, match=r"(?s)second/adapter_config.json.*base_only=True"):
+    with pytest.raises(affinec.FormatError, match=r"(?s)in/second.*base_only=True"):
         through("hf", source, prefix="lm.")
     assert_equal(reloaded(through("hf", source, prefix="lm.", base_only=True)), weights_of(LLAMA))
 

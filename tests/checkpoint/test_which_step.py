@@ -76,6 +76,9 @@ def test_each_choice_that_a_refusal_lists_gives_its_model(tmp_path, older, newer
         "step=9.ckpt step=9-EMA.ckpt",
         "checkpoint-9 model.safetensors",
         "model adapter",
+        "step-9/actor step-9/policy",
+        "model weights",
+        "model.safetensors policy",
     ],
 )
 def test_weights_that_nothing_orders_are_listed(tmp_path, names):
@@ -87,7 +90,7 @@ def test_weights_that_nothing_orders_are_listed(tmp_path, names):
     "names",
     [
         "checkpoint-9 optimizer.pt checkpoint-10",
-        "global_step_9/critic global_step_9/actor",
+        "global_step_9/critic global_step_9/ref global_step_9/actor",
         "value_head.safetensors pytorch_model_fsdp_0",
         "value_head.safetensors pytorch_model.bin",
         "value_head.safetensors adapter_model.safetensors",
@@ -108,6 +111,25 @@ def test_an_export_in_the_run_s_folder_is_no_rival_of_its_steps(tmp_path):
     run = save(tmp_path / "run", "step-1")
     affinec.convert(run, run / "exported", to="hf")
     assert number_in(save(run, "step-1", "step-2")) == 1
+
+
+def test_two_exports_under_usual_names_are_rivals_of_each_other(tmp_path):
+    for name in ("actor", "policy"):
+        affinec.convert(save(tmp_path / "run", "step-1"), tmp_path / "exports" / name, to="hf")
+    assert choices_for(tmp_path / "exports") == [str(tmp_path / "exports" / name) for name in ("actor", "policy")]
+
+
+def test_other_weights_are_the_model_s_if_they_have_each_of_its_layers(tmp_path):
+    names = [f"layers.{n}.{part}" for n in range(3) for part in ("attention", "gate", "up")]
+    weights = {name: torch.ones(1, 1) for name in names} | {f"layers.{n}.norm": torch.ones(1) for n in range(3)}
+    (run := tmp_path / "run").mkdir()
+    save_file(weights, run / "model.safetensors")
+    torch.save({name: x for name, x in weights.items() if "2" not in name or "norm" in name}, run / "draft.pt")
+    affinec.convert(run, tmp_path / "out", to="hf")
+    assert (tmp_path / "out" / "draft.pt").read_bytes() == (run / "draft.pt").read_bytes()
+    # As a compiled model that has stacked its experts
+    save_file({f"_orig_mod.{name}": weights[name] for name in names[::3]}, run / "ema.safetensors")
+    assert choices_for(run) == [str(run / "model.safetensors"), str(run / "ema.safetensors")]
 
 
 def test_a_tracker_orders_only_what_its_own_trainer_saved(tmp_path):

@@ -8,9 +8,10 @@ from affinec.checkpoint.decide.layouts import Input, Opened, OptionError
 from affinec.checkpoint.decide.located import LocatedLayout
 from affinec.checkpoint.decide.merging import merge
 from affinec.checkpoint.decide.stored_adapter import StoredAdapter, stored_adapter
-from affinec.errors import FormatError, option
+from affinec.errors import FormatError, option, some
 from affinec.files.model_config import ADAPTER_CONFIG
 from affinec.formats.adapter_files import adapter_beside, adapter_file_in
+from affinec.formats.base import Checkpoint
 from affinec.model.transformers.child import one_child
 from affinec.model.wrappers import PEFT_PREFIX
 
@@ -60,13 +61,24 @@ def parts_of(opened: Opened, input: Input, base_only: bool, needs_beside: bool =
             help = f"{option('base_only', True)} merges only the one that is named"
             raise FormatError(f"the model has an adapter of its own, in {other}", help=help)
         return ModelParts(base, named._replace(base=named.base if other == named.checkpoint.path else None))
-    if base_only or not (own or (beside and needs_beside)):
-        return ModelParts(base, None)
-    if own:
+    if own and not base_only:
         own.check()
         return ModelParts(base, own)
-    assert beside
-    return ModelParts(base, open_adapter(beside))
+    if base_only or not needs_beside:
+        return ModelParts(base, None)
+    if beside is None:
+        _refuse_adapters_in_subfolders(checkpoint)
+    return ModelParts(base, open_adapter(beside) if beside else None)
+
+
+def _refuse_adapters_in_subfolders(checkpoint: Checkpoint) -> None:
+    """Under a name such as `lora/`, one may be what was trained, or one of several that the model can take."""
+    if folders := [str(path.parent) for path in checkpoint.side_weights.values() if path.name == ADAPTER_CONFIG]:
+        raise FormatError(
+            f"the model has an adapter in {some(folders)}, and nothing says whether to merge it",
+            help=f"merge it with {option('adapter', folders[0])}; for the base model alone, pass "
+            f"{option('base_only', True)}",
+        )
 
 
 @one_child()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from affinec.checkpoint.decide.module_names import names_in_output
 from affinec.checkpoint.decide.output_config import config_bytes, output_config
 from affinec.checkpoint.decide.weights import Weights
-from affinec.errors import FormatError, option, some
+from affinec.errors import FormatError, option
 from affinec.files.model_config import ADAPTER_CONFIG, CONFIG
 from affinec.files.text import read_json
 from affinec.formats.adapter_files import adapter_beside
@@ -48,7 +48,7 @@ def output_contents(
         adapters = _adapter_files(copied)  # all were made for the base model
         checkpoint.leave_out("are adapters", (name for name in adapters if not _is_merged(copied[name], checkpoint)))
         copied = {name: path for name, path in copied.items() if name not in adapters}
-    _refuse_outdated_adapters(weights, copied)
+    _refuse_outdated_adapter(weights)
 
     written = _configs(weights, target, options.file_names == "hf", copied)
     if config := checkpoint.adapter_config:
@@ -89,13 +89,9 @@ def _is_merged(path: Path, checkpoint: Checkpoint) -> bool:
     return checkpoint.merged_adapter is not None and path.parent == checkpoint.merged_adapter.folder
 
 
-def _refuse_outdated_adapters(weights: Weights, files: Collection[str]) -> None:
-    """An adapter and its config name the model's modules. PEFT leaves out those that it does not find."""
-    if not (prefix := weights.checkpoint.prefix):
-        return
-    if not weights.is_adapter and (adapters := _adapter_files(files)):
-        message = f"{option('prefix')} renames the model's modules, and {some(adapters)} would keep the old names"
-        raise FormatError(message, help=f"for the base model alone, pass {option('base_only', True)}")
+def _refuse_outdated_adapter(weights: Weights) -> None:
+    """An adapter names the model's modules. PEFT leaves out those that it does not find."""
+    prefix = weights.checkpoint.prefix
     if weights.is_adapter and "base_model" in prefix and not all(n.startswith("base_model.") for n in weights.tensors):
         message = (
             f"{option('prefix', prefix)} takes off the start of the names by which PEFT finds an adapter's tensors"
