@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from affinec.api.report import Report, inspect
     from affinec.api.state_dicts import prepare_state_dicts
     from affinec.cluster.group import connect
-    from affinec.integrations.vllm.sync import connect_vllm
+    from affinec.integrations.sglang.connect import connect_sglang
+    from affinec.integrations.vllm.connect import connect_vllm
     from affinec.ir.budget import PlanBudget, StagingBudget, TransferEndpoints
     from affinec.ir.topology import Topology
     from affinec.plan.planner import plan_transfers
@@ -47,7 +48,8 @@ _HOMES = {
     "compile": "api.program",
     "connect": "cluster.group",
     "convert": "api.checkpoints",
-    "connect_vllm": "integrations.vllm.sync",
+    "connect_sglang": "integrations.sglang.connect",
+    "connect_vllm": "integrations.vllm.connect",
     "execute_transfers": "runtime.transfer",
     "inspect": "api.report",
     "load": "api.layout",

@@ -89,9 +89,9 @@ class Control:
             if self._wake_writer >= 0:
                 os.write(self._wake_writer, b"!")
 
-    def interrupt(self) -> None:
+    def interrupt(self, reason: str = "") -> None:
         """Makes the wait that is under way fail, or else the next one. Any thread may call it."""
-        self._failure = self._failure or ([self.process], f"process {self.process} was interrupted", "")
+        self._failure = self._failure or ([self.process], reason or f"process {self.process} was interrupted", "")
         self.wake()
 
     def begin(self) -> None:
@@ -255,6 +255,24 @@ class Control:
             self.fail(processes, reason)
         self.wait(lambda: False)
         raise AssertionError
+
+    def longest_silence(self) -> float:
+        """The seconds since each of its peers was last heard, while another thread waits."""
+        return time.monotonic() - min(self._heard.values())
+
+    # Messages, for connections that are not used to agree
+
+    def post(self, peer: int, value: Any) -> None:
+        """Sends a JSON value. Any thread may call it, while one is in `collect`."""
+        with contextlib.suppress(KeyError):  # it is closed, and the thread that waited has heard why
+            self._send(peer, frame(_VOTE, value))
+            if self._unsent:
+                self.wake()
+
+    def collect(self) -> list[tuple[int, Any]]:
+        """Waits until something has been posted. Returns values with their senders."""
+        self.wait(lambda: self._empty_inboxes < len(self._peers))
+        return [(peer, self._take(peer)) for peer in self._peers if self._inbox[peer]]
 
     # Agreement
 

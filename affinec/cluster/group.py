@@ -82,6 +82,23 @@ def _reach_store(name: str, port: int, timeout: float, secret: bytes | None) -> 
             time.sleep(0.05)
 
 
+def open_private_store(address: str, secret: str, timeout: float, serves: bool) -> PrivateStore:
+    """A store for groups that come and go. One process `serves` it at `address`, and the others must find it there."""
+    name, port = _split(address)
+    try:
+        store = (_serve_store if serves else _reach_store)(name, port, timeout, secret.encode())
+    except (RuntimeError, OSError) as error:
+        raise TransferError(f"cannot {'listen at' if serves else 'reach'} {address}: {first_line(error)}") from None
+    assert isinstance(store, PrivateStore)
+    store.addresses(sorted(host.own_addresses()))
+    return store
+
+
+def group_in(store: dist.Store, name: str, process: int, size: int) -> dist.ProcessGroup:
+    """A group for transfers, which need only its store. It has no collectives, and making it waits for nobody."""
+    return dist.ProcessGroup(dist.PrefixStore(name, store), process, size)
+
+
 def _listener(name: str, port: int) -> socket.socket:
     """Listens at the address that was given, or at the one that a host's name stands for.
 

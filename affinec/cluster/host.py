@@ -32,6 +32,19 @@ def usable_cores() -> int:
     return cores
 
 
+def available_memory() -> int:
+    """The bytes that this process could still take, before its machine or its container runs out."""
+
+    def figure(path: str, name: str) -> int:
+        return int(re.findall(rf"^{name}:? +(\d+)", Path(path).read_text(), re.MULTILINE)[0])
+
+    available = figure("/proc/meminfo", "MemAvailable") << 10
+    with contextlib.suppress(OSError, ValueError):  # there is no container, or its limit is "max"
+        limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in ("memory.max", "memory.current"))
+        available = min(available, limit - used + figure("/sys/fs/cgroup/memory.stat", "inactive_file"))
+    return available
+
+
 def address_towards(host: str) -> str | None:
     """This machine's address on the route to `host`. No packet is sent."""
     with contextlib.suppress(OSError):

@@ -104,7 +104,7 @@ class PrivateStore(dist.Store):
 
     def __init__(self, host: str, port: int, secret: bytes, seconds: float, listener: socket.socket | None) -> None:
         super().__init__()
-        self.host, self._port, self.secret, self._seconds = host, port, secret, seconds
+        self.host, self._port, self.secret, self.seconds = host, port, secret, seconds
         self._server = _KeyServer(listener, secret) if listener else None
         self._idle = [] if listener else [self._connect(seconds, first=True)]
         self._owner, self._closed = os.getpid(), False
@@ -137,8 +137,8 @@ class PrivateStore(dist.Store):
         try:
             with contextlib.suppress(IndexError):
                 connection = self._idle.pop()
-            connection = connection or self._connect(self._seconds)
-            connection.settimeout(self._seconds + waiting)
+            connection = connection or self._connect(self.seconds)
+            connection.settimeout(self.seconds + waiting)
             _send(connection, request)
             answer = _receive(connection)
         except (OSError, TransferError) as error:
@@ -149,7 +149,7 @@ class PrivateStore(dist.Store):
         return answer
 
     def _values(self, keys: Sequence[str], timeout: timedelta | None) -> list[str]:
-        seconds = timeout.total_seconds() if timeout else self._seconds
+        seconds = timeout.total_seconds() if timeout else self.seconds
         values = self._ask("wait", list(keys), seconds, waiting=seconds)
         if values is None:
             raise dist.DistStoreError(f"the keys {list(keys)} were not set within {seconds:g} s")

@@ -86,6 +86,6 @@ class Codec:
         if self.snapshot:
             self.snapshot.stop()
 
-    def statistics(self, sent: int) -> dict[str, Any]:
-        """Its fields of `TransferStats`, for a run whose messages have `sent` bytes."""
-        return {"wire_bytes": sent}
+    def statistics(self, sent: int, received: int) -> dict[str, Any]:
+        """Its fields of `TransferStats`, for a run whose messages have these bytes."""
+        return {"wire_bytes": sent, "received_wire_bytes": received}

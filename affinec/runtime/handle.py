@@ -1,10 +1,10 @@
 """What `Transfer.start` returns."""
 
 import itertools
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from affinec.cluster.control import Control
 from affinec.errors import TransferError
 from affinec.runtime.stats import TransferStats
 
@@ -14,9 +14,9 @@ _handle_ids = itertools.count(1)
 class Handle:
     """A run that was started."""
 
-    def __init__(self, future: Future[TransferStats], control: Control) -> None:
+    def __init__(self, future: Future[TransferStats], interrupt: Callable[[], None]) -> None:
         self.id = next(_handle_ids)
-        self._future, self._control = future, control
+        self._future, self._interrupt = future, interrupt
 
     def done(self) -> bool:
         return self._future.done()
@@ -32,6 +32,6 @@ class Handle:
         try:
             return bool(wait([self._future, *or_else], timeout, FIRST_COMPLETED).done)
         except (KeyboardInterrupt, SystemExit):
-            self._control.interrupt()
+            self._interrupt()
             wait([self._future])
             raise

@@ -114,7 +114,7 @@ class Runner:
         moved = now()
         checks = self._finish(request, asked, sums)
         intervals.append(Interval("verify" if asked.checks_targets else "agree", -1, moved, now()))
-        on_wire = self.codec.statistics(sent)
+        on_wire = self.codec.statistics(sent, received)
         on_wire["wire_bytes"] += sum(stage.sent_bytes for stage in self._stages)
         stats = TransferStats(sent, received, self.binding.local_bytes, rounds, now() - began, *checks, **on_wire)
         if telemetry:

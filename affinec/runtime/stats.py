@@ -19,6 +19,8 @@ class TransferStats:
     """After `run(verify=True)`: the partial sums, whose replicas were compared but whose values could not be."""
     wire_bytes: int = field(default=0, compare=False)
     """What it really sent: `sent_bytes`, less what deltas saved, and with what it took to agree on FP8 scales."""
+    received_wire_bytes: int = field(default=0, compare=False, repr=False)
+    """What it really received: `received_bytes`, less what deltas saved."""
     compared_elements: int = field(default=0, compare=False, repr=False)
     """Those that it sends and compared with the last run's, each once however many replicas get it."""
     changed_elements: int = field(default=0, compare=False)

@@ -271,7 +271,7 @@ class Transfer:
                 self._note_buffers(request)
             run = partial(self._run_after, self._last_started, request, self._streams(own_stream=True))
             # The thread is no daemon, so a process that exits finishes its run first.
-            handle = self._last_started = Handle(in_thread(run, "run", daemon=False), self._control)
+            handle = self._last_started = Handle(in_thread(run, "run", daemon=False), self.interrupt)
         if copied:
             handle._ends_within(None, copied)
         return handle
@@ -346,6 +346,10 @@ class Transfer:
                     f"{error.message}; {state}", help=error.help, processes=error.processes, targets_touched=touched
                 ) from None
 
+    def interrupt(self) -> None:
+        """Makes the run that is under way fail on all processes, or else the next one. Any thread may call it."""
+        self._control.interrupt()
+
     def _check_usable(self) -> None:
         if self._unusable:
             raise TransferError(self._unusable.message, help=self._unusable.help, processes=self._unusable.processes)
@@ -381,7 +385,7 @@ class Transfer:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, KeyboardInterrupt | SystemExit):
-            self._control.interrupt()
+            self.interrupt()
         self.close()
 
 

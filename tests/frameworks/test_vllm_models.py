@@ -1,19 +1,22 @@
 """After an update, each worker's weights have the bits of vLLM's own load. The trainer uses vLLM's trainer API."""
 
 import contextlib
-from functools import cached_property
+from functools import cached_property, partial
 
 import pytest
 import torch
+import vllm
 from safetensors.torch import load_file, save_file
 from vllm.distributed.weight_transfer import base
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
 import affinec
 from affinec.integrations.vllm.engines import AffinecInitInfo
-from affinec.integrations.vllm.survey import _fills
+from affinec.integrations.vllm.model import VllmModel
+from affinec.sync import instalments
+from affinec.sync.tracer import Strided
 from tests.frameworks.vllm_workers import WorkerPair
-from tests.frameworks.vllm_zoo import CONFIGS, randomize, save_as_its_makers_did, tiny_model
+from tests.frameworks.vllm_zoo import CONFIGS, randomize, save_as_its_makers_did, save_with_prediction_layer, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -44,9 +47,9 @@ def differing(workers, reference="expected"):
     return [names for names, _ in workers.differing(reference)]
 
 
-def check_two_updates(workers, model, source=None):
+def check_two_updates(workers, model, source=None, **options):
     """Where the model has experts, the workers repack them: see `_repack_experts`."""
-    engine = engine_for(workers, source or base.ModuleSource(model))
+    engine = engine_for(workers, source or base.ModuleSource(model), **options)
     assert differing(workers, "initial") == [[], []], "connecting leaves the model as it was"
     engine.send_weights(verify=True)
     assert differing(workers) == [[], []]
@@ -82,13 +85,56 @@ def test_other_ways_to_serve(workers, tmp_path, kind, options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [("qwen3_moe", {"enable_expert_parallel": True}), ("llama", {"tp": 1, "pp": 2})]
+    ("kind", "options"),
+    [("qwen3_moe", {}), ("qwen3_next", {}), ("gpt_oss", {}), ("deepseek_v3", {}), ("llama", {"tp": 1, "pp": 2})],
 )
-def test_a_layerwise_reload_gets_each_tensor_whole_where_it_is_needed(workers, tmp_path, kind, options):
+def test_a_layerwise_reload_gets_slices_too(workers, tmp_path, kind, options, monkeypatch):
+    monkeypatch.setattr(instalments, "MOST_STAGED_BYTES", 0 if "qwen" in kind else 1 << 30)
     model = serve(workers, tmp_path, kind, reload_mode="layerwise", **options)
-    with pytest.warns(RuntimeWarning, match="a layer at a time.*reloads layerwise"):
-        program = check_two_updates(workers, model)
-    assert program.schedule(1).received_bytes < sum(each.nbytes for each in model.parameters())
+    program = check_two_updates(workers, model)
+    assert program.schedule(1).received_bytes < 0.75 * sum(each.nbytes for each in model.parameters())
+
+
+@pytest.mark.parametrize("reload_mode", ["direct", "layerwise"])
+def test_a_prefetch_is_repacked_too(workers, tmp_path, reload_mode):
+    model = serve(workers, tmp_path, "qwen3_next", reload_mode=reload_mode)
+    check_two_updates(workers, model, options={"prefetch": True, "delta": True})
+
+
+@pytest.mark.parametrize("reload_mode", ["direct", "layerwise"])
+def test_a_later_release_passes_the_check_against_its_own_loader(workers, tmp_path, reload_mode):
+    model = serve(workers, tmp_path, "qwen3_moe", reload_mode=reload_mode)
+    workers.pretend_release("0.99.0")
+    engine = engine_for(workers, base.ModuleSource(model))
+    workers.pretend_release(vllm.__version__)
+    first, second = (engine.send_weights().sent_bytes for _ in range(2))
+    engine.shutdown()
+    assert first > 2 * second and differing(workers) == [[], []]
+
+
+@pytest.mark.parametrize("reload_mode", ["direct", "layerwise"])
+def test_frozen_parts_keep_their_repacked_weights(workers, tmp_path, reload_mode):
+    model = serve(workers, tmp_path, "qwen3_vl_moe", reload_mode=reload_mode)
+    engine = engine_for(workers, base.ModuleSource(model), ignore=["model.visual.*", "*layers.1.mlp.experts.*"])
+    engine.send_weights()
+    engine.shutdown()
+    for stale, written in zip(differing(workers), differing(workers, "initial"), strict=True):
+        assert {"visual." in name or "layers.1.mlp.experts." in name for name in stale} == {True}
+        assert len(stale) > 10 and written and not set(stale) & set(written)
+
+
+@pytest.mark.filterwarnings("ignore:the loader of engine 0 skips `model.layers.2.embed_tokens.weight`$")
+@pytest.mark.parametrize("reload_mode", ["direct", "layerwise"])
+def test_a_draft_is_updated_if_the_trainer_has_its_weights(workers, tmp_path, reload_mode):
+    for seed, folder in enumerate(("initial", "trained")):
+        files = save_with_prediction_layer(tmp_path / folder, seed)
+    workers.serve(tmp_path, draft=True, reload_mode=reload_mode)
+    without = {name: tensor for name, tensor in files.items() if ".layers.2." not in name}
+    for source, stale in ((without, {"draft"}), (files, set())):
+        engine = engine_for(workers, Streamed(lambda source=source: source))
+        engine.send_weights()
+        engine.shutdown()
+        assert [{name.partition(".")[0] for name in names} for names in differing(workers)] == [stale, stale]
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
@@ -133,9 +179,10 @@ def test_ignoring_is_advised_only_for_modules_that_the_server_does_not_need(work
 def test_padded_experts_must_all_get_as_much():
     weight = torch.empty(3, 8, 4, device="meta")
     weight.fill_on_reload = True
-    writes = [(32 * expert + 16 * half, (3, 4), (4, 1), 4) for expert in range(3) for half in range(2)]
-    assert _fills(weight, writes) and _fills(weight, [(0, (3, 6, 4), (32, 4, 1), 4)])
-    assert not any(_fills(weight, some) for some in (writes[1:], writes[2:], []))
+    writes = [Strided(32 * expert + 16 * half, (3, 4), (4, 1), weight.dtype) for expert in range(3) for half in (0, 1)]
+    fills = partial(VllmModel.is_filled, None, weight)
+    assert fills(writes) and fills([Strided(0, (3, 6, 4), (32, 4, 1), weight.dtype)])
+    assert not any(map(fills, (writes[1:], writes[2:], [])))
 
 
 def test_a_head_that_vllm_has_tied_again_takes_only_a_tied_trainer(workers, tmp_path):

@@ -1,31 +1,32 @@
 """Real trainers into real `vllm serve`s. The servers start once, so the order matters: the last test kills one."""
 
 import contextlib
+import itertools
 import os
 import signal
+import threading
+import time
 import urllib.error
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 
 import affinec
+from affinec.cluster.threads import in_thread
 from affinec.runtime.pipeline import Pipeline
-from tests.frameworks.vllm_server import RealServer, call
+from tests.frameworks.following import FsdpTrainer, error_of, tiny_llama
+from tests.frameworks.vllm_server import RealServer, call, generate
 from tests.launch import launch
 from tests.layouts.presets import zoo
+from tests.sync.conftest import soon
 
 pytestmark = pytest.mark.timeout(900)
 
 KEY = "a key for the tests"
+F32 = ("--dtype=float32", "--skip-tokenizer-init")
 MEGATRON = "megatron:tp=2,te=0"
-TOKENS = [5, 17, 3, 60, 41, 8, 8, 29, 70, 12]
-SIZES = {"hidden_size": 128, "head_dim": 32, "max_position_embeddings": 128, "tie_word_embeddings": True}
-
-
-def tiny_llama(seed, **changes):
-    return zoo.random_model("llama", seed, **SIZES | changes)
 
 
 @pytest.fixture(scope="module")
@@ -35,12 +36,12 @@ def servers(tmp_path_factory):
     options = {
         "tp1": ["--load-format=dummy", f"--api-key={KEY}"],
         "tp2": ["--tensor-parallel-size=2"],
-        "lora": ["--enable-lora"],  # vLLM then reloads layerwise, and has no load plan
+        "lora": ["--enable-lora"],  # vLLM then reloads layerwise
     }
     with contextlib.ExitStack() as stack:
         started = {
             name: stack.enter_context(
-                RealServer(folder, folder / f"{name}.log", "--dtype=float32", "--skip-tokenizer-init", *more)
+                RealServer(folder, folder / f"{name}.log", *F32, *more, environment={"STAND_IN_REPACKS": "1"})
             )
             for name, more in options.items()
         }
@@ -49,51 +50,24 @@ def servers(tmp_path_factory):
             assert KEY not in server.log.read_text().partition("Application startup complete")[2]
 
 
-def served_log_probabilities(url):
-    body = {"token_ids": TOKENS, "sampling_params": {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}}
-    by_position = call(url, "/inference/v1/generate", body, KEY)["prompt_logprobs"]
-    return torch.tensor([by_position[n][str(TOKENS[n])]["logprob"] for n in range(1, len(TOKENS))])
-
-
-def log_probabilities(model):
-    tokens = torch.tensor(TOKENS)
-    return model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
-
-
-def error_of(model, url):
-    with torch.no_grad():
-        return (served_log_probabilities(url) - log_probabilities(model)).abs().max().item()
+def ask(url):
+    return generate(url, KEY)[0]
 
 
 def fsdp_trainer(urls, doomed):
     """Returns the largest error after any step."""
-    model = tiny_llama(seed=1)
-    for layer in model.model.layers:
-        fully_shard(layer)
-    fully_shard(model)
-    optimizer, errors = torch.optim.SGD(model.parameters(), lr=0.01), []
-
-    def step_and_sync(**options):
-        log_probabilities(model).mean().neg().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        assert all(error_of(model, url) > 0.01 for url in sync.servers), "or the check below would prove nothing"
-        stats = sync.run(**options)
-        errors.extend(error_of(model, url) for url in sync.servers)
-        assert sync.versions() == dict.fromkeys(sync.servers, stats.version)
-        return stats
-
-    with affinec.connect_vllm(model, [urls["tp1"], urls["tp2"]], api_key=KEY, timeout=120) as sync:
+    trainer = FsdpTrainer(ask)
+    with affinec.connect_vllm(trainer.model, [urls["tp1"], urls["tp2"]], api_key=KEY, timeout=120) as sync:
+        step_and_sync = partial(trainer.step_and_sync, sync)
         sync.run()
         step_and_sync(verify=True)
+        step_and_sync(lambda: sync.start().wait())
+
+        trainer.model.to(torch.float64).to(torch.float32)  # new memory, as after an offload
         step_and_sync()
 
-        model.to(torch.float64).to(torch.float32)  # new memory, as after an offload
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        step_and_sync()
-
-        with pytest.warns(RuntimeWarning, match="a layer at a time.*reloads layerwise"):
-            sync.add(urls["lora"])
+        sync.add(urls["lora"])
+        assert error_of(trainer.model, ask(urls["lora"])) < 1e-4
         step_and_sync(verify=True)
 
         run = Pipeline.run
@@ -104,10 +78,10 @@ def fsdp_trainer(urls, doomed):
             return run(*arguments)
 
         Pipeline.run = run if dist.get_rank() else kill_and_run
-        with pytest.warns(RuntimeWarning, match=f"dropped the vLLM server {urls['tp1']}"):
+        with pytest.warns(RuntimeWarning, match=f"dropped the server {urls['tp1']}"):
             assert step_and_sync().lost == (urls["tp1"],)
         assert step_and_sync().lost == () and sync.servers == [urls["tp2"], urls["lora"]]
-    return max(errors)
+    return max(trainer.errors)
 
 
 def weight_checksums(server):
@@ -134,7 +108,7 @@ def megatron_trainer(url, config, shards):
         TransformerConfig(**sizes, **kinds, tensor_model_parallel_size=2),
         get_gpt_layer_local_spec(normalization="RMSNorm"),
         vocab_size=256,
-        max_sequence_length=128,
+        max_sequence_length=256,
         position_embedding_type="rope",
         share_embeddings_and_output_weights=True,
     )
@@ -162,9 +136,9 @@ def test_megatron_gives_the_bits_of_vllms_own_load(servers):
 @pytest.mark.parametrize(
     ("changes", "without", "message"),
     [
-        ({}, "model.norm.weight", "no tensor of the trainer's fills `model.norm.weight`"),
+        ({"num_hidden_layers": 3}, "", "no tensor of the trainer's fills `model.layers.3"),
         ({}, "model.layers.1.self_attn.k_proj.weight", r"fills all of `model.layers.1.self_attn.qkv_proj\S*weight`"),
-        ({"num_hidden_layers": 5}, "", "vLLM's loader refuses `model.layers.4"),
+        ({"num_hidden_layers": 5}, "", "its loader refuses `model.layers.4"),
         ({"intermediate_size": 32}, "", r"gate_proj.weight` has the shape \[32, 128\], and "),
         ({"hidden_size": 64}, "", r"embed_tokens.weight` has the shape \[\d+, 64\], and \[\d+, 128\]"),
         ({"hidden_act": "gelu"}, "", "`hidden_act` is 'gelu' in the trainer's config and 'silu' in the server's"),
@@ -173,10 +147,10 @@ def test_megatron_gives_the_bits_of_vllms_own_load(servers):
 )
 def test_another_model_is_refused_before_the_engine_is_touched(servers, name, changes, without, message):
     server = servers[name]
-    before = weight_checksums(server), served_log_probabilities(server.url).tolist()
+    before = weight_checksums(server), [token for token, _ in ask(server.url)]
     with pytest.raises(affinec.InvalidMapError, match=message):
         affinec.connect_vllm(tiny_llama(seed=2, **changes), server.url, ignore=[without], timeout=120)
-    assert (weight_checksums(server), served_log_probabilities(server.url).tolist()) == before
+    assert (weight_checksums(server), [token for token, _ in ask(server.url)]) == before
 
 
 def test_one_server_under_two_urls_is_refused(servers):
@@ -190,28 +164,82 @@ def test_a_wrong_key_is_refused(servers):
         affinec.connect_vllm(tiny_llama(seed=2), servers["tp1"].url, api_key="another")
 
 
-@pytest.mark.filterwarnings("ignore:every tensor goes whole")
 @pytest.mark.parametrize("name", ["tp2", "lora"])
 def test_a_server_whose_update_broke_off_stays_paused_until_a_whole_one(servers, name, monkeypatch):
-    server, run, runs = servers[name], Pipeline.run, []
+    server, run = servers[name], Pipeline.run
 
     def break_off(*arguments):
-        runs.append(1)
-        if name == "tp2" or len(runs) == 3:
-            raise MemoryError
-        return run(*arguments)
+        run(*arguments)
+        raise MemoryError
 
     with monkeypatch.context() as patch, affinec.connect_vllm(tiny_llama(seed=2), server.url, timeout=120) as sync:
         patch.setattr(Pipeline, "run", break_off)
         with pytest.raises(MemoryError):
             sync.run()
-    assert call(server.url, "/is_paused")["is_paused"]
+    soon(lambda: "trainer has gone, and its weights are mixed" in server.log.read_text())
     with pytest.raises(urllib.error.HTTPError, match="503"):
-        served_log_probabilities(server.url)
+        ask(server.url)
     model = tiny_llama(seed=3)
-    with affinec.connect_vllm(model, server.url, timeout=120) as sync:
+    with pytest.warns(RuntimeWarning, match="its weights are mixed"):
+        sync = affinec.connect_vllm(model, server.url, timeout=120)
+    with sync:
         sync.run()
-    assert error_of(model, server.url) < 1e-4
+    assert error_of(model, ask(server.url)) < 1e-4
+
+
+def test_a_server_is_left_as_it_was_found_and_outlives_its_trainer(servers, monkeypatch):
+    url, model = servers["tp2"].url, tiny_llama(seed=4)
+
+    def is_paused():
+        return call(url, "/is_paused")["is_paused"]
+
+    with affinec.connect_vllm(model, url, timeout=120) as sync:
+        call(url, "/sleep?level=2", {})
+        with pytest.raises(affinec.TransferError, match="has its weights asleep"):
+            sync.run()
+        call(url, "/wake_up?tags=weights", {})
+        sync.run()
+        assert is_paused()
+        call(url, "/wake_up?tags=kv_cache", {})
+        assert error_of(model, ask(url)) < 1e-4
+        with pytest.raises(affinec.TransferError, match="is held by another trainer"):
+            affinec.connect_vllm(model, url, timeout=120)
+        sync._director.fleet.servers[url].pause("wait", None)
+        assert is_paused()
+    soon(lambda: not is_paused())
+    assert error_of(model, ask(url)) < 1e-4
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_under_rolling_updates_one_server_always_answers_from_the_version_that_it_reports(servers, prefetch):
+    """25 updates in each way."""
+    urls, models = [server.url for server in servers.values()], [tiny_llama(seed) for seed in (5, 6, 7)]
+    answers, pauses, over = [], [], threading.Event()
+
+    def keep_asking(url):
+        while not over.is_set():
+            try:
+                answers.append(generate(url, KEY))
+            except urllib.error.HTTPError as error:
+                assert error.code == 503
+                time.sleep(0.05)
+
+    number = 0
+    options = {"rolling": 1, "prefetch": prefetch, "api_key": KEY, "timeout": 120}
+    with affinec.connect_vllm(lambda: models[number % 3], urls, **options) as sync:
+        sync.run(version=0)
+        askers = [in_thread(partial(keep_asking, url), "asker") for url in urls]
+        for number in range(1, 26):
+            phases = sync.run(version=number).phases
+            pauses.append(sorted((each.start, each.end) for each in phases if each.name in ("drain", "paused")))
+        over.set()
+        for asker in askers:
+            asker.result()
+    assert all(earlier[1] <= later[0] for run in pauses for earlier, later in itertools.pairwise(run))
+    assert all(len(spans) == 1 for _, spans in answers)
+    distinct = {(int(spans[0]["version"]) % 3, tuple(answer)) for answer, spans in answers}
+    assert len(answers) > 25 and {which for which, _ in distinct} == {0, 1, 2}
+    assert max(error_of(models[which], answer) for which, answer in distinct) < 1e-4
 
 
 def test_log_probabilities_follow_an_fsdp_trainer(servers):

@@ -11,6 +11,8 @@ import time
 import urllib.request
 from pathlib import Path
 
+from tests.frameworks.following import PROMPT
+
 ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -23,9 +25,38 @@ ENVIRONMENT = {
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
 }
 OPTIONS = (
-    *("--host=127.0.0.1", "--served-model-name=model", "--enforce-eager", "--max-model-len=128", "--max-num-seqs=4"),
+    *("--host=127.0.0.1", "--served-model-name=model", "--enforce-eager", "--max-model-len=256", "--max-num-seqs=4"),
     *("--kv-cache-memory-bytes=50000000", '--weight-transfer-config={"backend": "affinec"}'),
 )
+ENGINE_OPTIONS = {
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "enforce_eager": True,
+    "max_model_len": 256,
+    "max_num_seqs": 4,
+    "kv_cache_memory_bytes": 50_000_000,
+    "weight_transfer_config": {"backend": "affinec"},
+}
+GREEDY = {"max_tokens": 3, "temperature": 0, "logprobs": 0, "detokenize": False, "ignore_eos": True}
+
+
+def greedy():
+    from vllm import SamplingParams
+
+    return SamplingParams(**GREEDY)
+
+
+def answer_of(output):
+    (sequence,) = output.outputs
+    return [(token, each[token].logprob) for token, each in zip(sequence.token_ids, sequence.logprobs, strict=True)]
+
+
+def generate(url, key=None, **sampling):
+    """The answer to the prompt, and the versions that it came from."""
+    body = {"token_ids": PROMPT, "sampling_params": GREEDY | sampling}
+    (choice,) = call(url, "/inference/v1/generate", body, key)["choices"]
+    served = [each["logprob"] for each in choice["logprobs"]["content"]]
+    return list(zip(choice["token_ids"], served, strict=True)), choice.get("weight_versions")
 
 
 def call(url, route, body=None, key=None):
@@ -40,7 +71,16 @@ class RealServer:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", Path(log)
-        command = [Path(sys.executable).with_name("vllm"), "serve", model, f"--port={port}", *OPTIONS, *options]
+        command = [
+            sys.executable,
+            "-m",
+            "vllm.entrypoints.cli.main",
+            "serve",
+            model,
+            f"--port={port}",
+            *OPTIONS,
+            *options,
+        ]
         with self.log.open("w") as output:
             self.process = subprocess.Popen(
                 command,

@@ -10,16 +10,18 @@ import sys
 import threading
 import traceback
 from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import torch
 import torch.distributed as dist
 
 from tests.frameworks.vllm_server import ENVIRONMENT
+from tests.sync.mock_vllm import MockCore
 
 
 class WorkerPair:
-    """Passes every method call on to both workers. So it is also one of vLLM's weight-sync clients."""
+    """Passes every method call on to both workers. It is also their executor, under a mock of the engine core."""
 
     def __init__(self, folder):
         context = multiprocessing.get_context("spawn")
@@ -30,8 +32,37 @@ class WorkerPair:
             self._processes[-1].start()
             theirs.close()
             self._pipes.append(ours)
+        self.sleeping_tags, self.core = set(), None
+
+    def serve(self, *arguments, **options):
+        self.load(*arguments, **options)
+        self.core = MockCore([], "affinec")
+        self.core.model_executor = self
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+        return self.run(method, args, kwargs or {})
+
+    # The four methods of vLLM's weight-sync clients
+
+    def _through_core(self, method, **arguments):
+        self.core.call(self.core.collective_rpc, method, kwargs=arguments)
+
+    def init_weight_transfer_engine(self, init_info):
+        self._through_core("init_weight_transfer_engine", init_info=init_info)
+
+    def start_weight_update(self):
+        self._through_core("start_weight_update")
+
+    def update_weights(self, update_info):
+        self._through_core("update_weights", update_info=update_info)
+
+    def finish_weight_update(self):
+        self._through_core("finish_weight_update")
 
     def __getattr__(self, method):
+        if method == "llm_engine":
+            raise AttributeError(method)
+
         def call(*arguments, **keywords):
             with self._lock:
                 for pipe in self._pipes:
@@ -111,52 +142,75 @@ def _repack_experts(_, layer):
 
 class _Worker:
     def __init__(self, rank):
-        self.rank, self.engine, self.sizes = rank, None, None
+        self.pair_rank, self.sizes = rank, None
 
-    def _load(self, folder, dtype, load_format, tp=2, pp=1, dp=1, **parallel):
+    def _load(self, folder, dtype, load_format, tp=2, pp=1, dp=1, draft=False, **parallel):
         from vllm import config as configs
         from vllm import distributed
         from vllm.model_executor.model_loader import get_model
 
+        model_config = configs.ModelConfig(
+            str(folder), skip_tokenizer_init=True, dtype=dtype, enforce_eager=True, max_model_len=64
+        )
+        parallel_config = configs.ParallelConfig(
+            tensor_parallel_size=tp,
+            pipeline_parallel_size=pp,
+            data_parallel_size=dp,
+            data_parallel_rank=self.pair_rank // (tp * pp),
+            data_parallel_size_local=dp,
+            distributed_executor_backend="mp",
+            **parallel,
+        )
+        targets = {"target_model_config": model_config, "target_parallel_config": parallel_config}
+        speculation = configs.SpeculativeConfig(method="mtp", num_speculative_tokens=1, **targets) if draft else None
         config = configs.VllmConfig(
-            model_config=configs.ModelConfig(
-                str(folder), skip_tokenizer_init=True, dtype=dtype, enforce_eager=True, max_model_len=64
-            ),
-            parallel_config=configs.ParallelConfig(
-                tensor_parallel_size=tp,
-                pipeline_parallel_size=pp,
-                data_parallel_size=dp,
-                data_parallel_rank=self.rank // (tp * pp),
-                data_parallel_size_local=dp,
-                distributed_executor_backend="mp",
-                **parallel,
-            ),
+            model_config=model_config,
+            parallel_config=parallel_config,
+            speculative_config=speculation,
             load_config=configs.LoadConfig(load_format=load_format, use_tqdm_on_load=False),
             weight_transfer_config=configs.WeightTransferConfig(backend="affinec"),
         )
-        config.parallel_config.rank = self.rank % (tp * pp)
+        self.rank = config.parallel_config.rank = self.pair_rank % (tp * pp)
         with configs.set_current_vllm_config(config):
             if self.sizes is None:
-                distributed.init_distributed_environment(2, self.rank, "env://", 0, "gloo")
+                distributed.init_distributed_environment(2, self.pair_rank, "env://", 0, "gloo")
             distributed.destroy_model_parallel()
             distributed.initialize_model_parallel(tp, pp)
             self.sizes = tp, pp
-            return config, get_model(vllm_config=config)
+            model = get_model(vllm_config=config)
+            if not draft:
+                return config, model, None
+            draft = get_model(vllm_config=config, model_config=config.speculative_config.draft_model_config)
+            draft.model.embed_tokens = model.model.embed_tokens  # as vLLM's proposer shares it
+            return config, model, draft
 
-    def serve(self, folder, dtype="float32", reload_mode="auto", load_format="auto", **parallel):
+    def load(self, folder, dtype="float32", reload_mode="auto", load_format="auto", **parallel):
         """Loads the initial weights. The trained ones are kept to compare with."""
         from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
         os.environ["VLLM_RELOAD_MODE"] = reload_mode
-        self.expected = _weights(self._load(folder / "trained", dtype, "auto", **parallel)[1])
-        self.config, self.model = self._load(folder / "initial", dtype, load_format, **parallel)
-        transfer = self.config.weight_transfer_config
-        self.engine = WeightTransferEngineFactory.create_engine(transfer, self.config, torch.device("cpu"), self.model)
-        self.initial = _weights(self.model)
+        self.expected = _weights(*self._load(folder / "trained", dtype, "auto", **parallel)[1:])
+        self.vllm_config, self.model, self.draft = self._load(folder / "initial", dtype, load_format, **parallel)
+        self.model_runner = SimpleNamespace(get_model=lambda: self.model, get_draft_model=lambda: self.draft)
+        config, self.device = self.vllm_config, torch.device("cpu")
+        self.weight_transfer_engine = WeightTransferEngineFactory.create_engine(
+            config.weight_transfer_config, config, self.device, self.model
+        )
+        self.initial = _weights(self.model, self.draft)
+
+    def run(self, method, arguments, keywords):
+        return (
+            method(self, *arguments, **keywords) if callable(method) else getattr(self, method)(*arguments, **keywords)
+        )
+
+    def pretend_release(self, release):
+        import vllm
+
+        vllm.__version__ = release
 
     def differing(self, reference="expected"):
         """The names of the weights that do not have the bits of vLLM's own load, and how many there are in all."""
-        weights, expected = _weights(self.model), getattr(self, reference)
+        weights, expected = _weights(self.model, self.draft), getattr(self, reference)
         assert weights.keys() == expected.keys()
         return [name for name in weights if not torch.equal(weights[name], expected[name])], len(weights)
 
@@ -180,27 +234,19 @@ class _Worker:
         shapes = {name: tuple(each.shape) for name, each in self.model.named_parameters()}
         return {name: (shapes[name], each.numpy()) for name, each in _weights(self.model).items() if name in shapes}
 
-    def init_weight_transfer_engine(self, init_info):
-        self.engine.init_transfer_engine(self.engine.parse_init_info(init_info))
-
-    def _with_config(self, method, *arguments):
-        from vllm.config import set_current_vllm_config
-
-        with set_current_vllm_config(self.config):
-            method(*arguments)
-
     def start_weight_update(self):
-        self._with_config(self.engine.start_weight_update)
+        pass
 
     def update_weights(self, update_info):
-        self._with_config(self.engine.update_weights, update_info)
+        self.weight_transfer_engine.update_weights(update_info)
 
-    def finish_weight_update(self, weight_version=None):
-        self._with_config(self.engine.finish_weight_update)
+    def finish_weight_update(self):
+        pass
 
 
-def _weights(model):
+def _weights(model, draft=None):
     """As bytes."""
+    model = torch.nn.ModuleDict({"target": model, "draft": draft}) if draft else model
     weights = {
         name: each.detach().clone(memory_format=torch.contiguous_format) for name, each in model.state_dict().items()
     }

@@ -104,3 +104,18 @@ def save_as_its_makers_did(model, folder):
     if model.config.model_type == "qwen3_vl_moe":
         tensors = {name: x.mT.contiguous() if ".experts." in name else x for name, x in tensors.items()}
     save_file(tensors, folder / "model.safetensors")
+
+
+def save_with_prediction_layer(folder, seed):
+    """A GLM-4-MoE of two layers, with a third that predicts a further token. Returns the tensors in its file."""
+    model = tiny_model("glm4_moe", seed, num_hidden_layers=3)
+    model.save_pretrained(folder)
+    tensors, width = load_file(folder / "model.safetensors"), model.config.hidden_size
+    own = {"enorm": (width,), "hnorm": (width,), "shared_head.norm": (width,), "eh_proj": (width, 2 * width)}
+    tensors |= {f"model.layers.2.{name}.weight": torch.randn(shape) for name, shape in own.items()}
+    for name, original in (("embed_tokens", "model.embed_tokens"), ("shared_head.head", "lm_head")):
+        tensors[f"model.layers.2.{name}.weight"] = tensors[f"{original}.weight"].clone()
+    save_file(tensors, folder / "model.safetensors")
+    model.config.update({"num_hidden_layers": 2, "num_nextn_predict_layers": 1})
+    model.config.save_pretrained(folder)
+    return tensors

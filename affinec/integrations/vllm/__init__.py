@@ -1,31 +1,28 @@
-"""Keeps vLLM servers in step with a trainer. docs/vllm.md is the manual.
+"""vLLM's side of a sync. docs/vllm.md is the manual, and `affinec/sync/` has all that does not name vLLM.
 
-The trainers and the workers of all servers form one group. Each worker says what vLLM's loader would do with the
-trainer's tensors, process 0 compiles the programs, and all run them inside vLLM's reload cycle.
-
-    on the trainers     sync.py (start here), formation.py, trainers.py, servers.py (the HTTP calls), source.py,
-                        weight_source.py, checks.py, configs.py, instalments.py, quantized.py
-    on both             group.py, needs.py
-    on the workers      receiver.py, fingerprints.py
-    with vLLM           engines.py (the classes that it looks for), served_model.py, survey.py, skeleton.py
-
-Only the last row imports vLLM.
+on a trainer          connect.py, clients.py; for vLLM's trainer API, engines.py and weight_source.py
+in the engine core    scheduler.py
+in a worker           backend.py, model.py
 """
+
+import logging
+from importlib import import_module
 
 BACKEND = "affinec"
 
-TESTED_RELEASES = ("0.35",)
-"""The last row above uses parts of vLLM that it does not promise to keep."""
-
 
 def register() -> None:
-    """The entry point. vLLM calls it in each of its processes, maybe twice."""
-    from vllm.distributed.weight_transfer import factory
+    """The entry point. vLLM calls it in each of its processes, maybe twice, whether it is to be synced or not."""
+    try:
+        from vllm.distributed.weight_transfer import factory
+        from vllm.v1.engine.core import EngineCore
 
-    for name, engine in (
-        ("WeightTransferEngineFactory", "AffinecWorkerEngine"),
-        ("WeightTransferTrainerFactory", "AffinecTrainerEngine"),
-    ):
-        # An older vLLM lacks the second, and must still start: it loads every plug-in that is installed.
-        if (registry := getattr(factory, name, None)) and BACKEND not in registry._registry:
-            registry.register_engine(BACKEND, f"{__name__}.engines", engine)
+        for name, module, engine in (
+            ("WeightTransferEngineFactory", "backend", "AffinecBackend"),
+            ("WeightTransferTrainerFactory", "engines", "AffinecTrainerEngine"),  # from vLLM 0.29
+        ):
+            if (registry := getattr(factory, name, None)) and BACKEND not in registry._registry:
+                registry.register_engine(BACKEND, f"{__name__}.{module}", engine)
+        import_module(f"{__name__}.scheduler").hook_engine_core(EngineCore)
+    except Exception as error:  # the server must start all the same
+        logging.getLogger("vllm.affinec").warning("affinec cannot update this vLLM: %r", error)

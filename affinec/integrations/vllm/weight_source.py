@@ -11,12 +11,12 @@ import torch
 from affinec.cluster.agreement import all_or_none
 from affinec.cluster.control import Control
 from affinec.errors import InvalidMapError
-from affinec.integrations.vllm.group import Buffers
-from affinec.integrations.vllm.source import TrainerWeights
 from affinec.ir.dtypes import as_dtype
 from affinec.ir.layout import Shape, Tensor
 from affinec.layouts.builder import LayoutBuilder, Shard
 from affinec.layouts.dtensor.placements import Cut, held_runs
+from affinec.sync.buffers import Buffers
+from affinec.sync.source import TrainerWeights
 
 Box = tuple[Shape, Shape]
 """A start and a size."""

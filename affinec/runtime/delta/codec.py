@@ -44,6 +44,7 @@ class DeltaCodec(Codec):
     def begin(self, full: bool) -> str | None:
         assert self.snapshot
         self._wait_for_gpus()
+        self._receiver.wire_bytes = 0
         with self._control.busy():
             stale = self.versions.begin(full)
         self.snapshot.begin(compare=self.versions.base != NO_VERSION)
@@ -62,10 +63,11 @@ class DeltaCodec(Codec):
     def succeed(self) -> None:
         self.versions.succeed()
 
-    def statistics(self, sent: int) -> dict[str, Any]:
+    def statistics(self, sent: int, received: int) -> dict[str, Any]:
         assert self.snapshot
         return {
             "wire_bytes": sum(self._lengths.sent.values()),
+            "received_wire_bytes": self._receiver.wire_bytes,
             "compared_elements": self.snapshot.compared_elements,
             "changed_elements": self.snapshot.changed_elements,
         }

@@ -31,6 +31,7 @@ class DeltaReceiver:
         self._receives, self._slots, self._versions, self._lengths = receives, slots, versions, lengths
         self._encoding = DeltaEncoding()
         self.busy = receives.busy
+        self.wire_bytes = 0  # of this run
         self.fault: str | None = None
         """What was wrong with a delta, which was then left out."""
 
@@ -70,6 +71,7 @@ class DeltaReceiver:
         for message in self._receives.of_step(step):
             peer = self._receives.peer[message]
             length = self._lengths.received.pop((step, peer))
+            self.wire_bytes += length
             if length == self._receives.nbytes[message]:
                 self._unpack.run(message)
                 continue

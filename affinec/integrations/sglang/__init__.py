@@ -1,0 +1,32 @@
+"""SGLang's side of a sync. docs/sglang.md is the manual, and `affinec/sync/` has all that does not name SGLang.
+
+on a trainer                connect.py
+in the tokenizer manager    scheduler.py
+in a worker                 model.py
+"""
+
+import os
+from importlib import import_module
+
+HANDLER = "affinec"
+SWITCH = "AFFINEC_SGLANG"
+
+_MANAGERS = "sglang.srt.managers"
+
+
+def register() -> None:
+    """The entry point. SGLang calls it in each of its processes, and goes on if it raises."""
+    if os.environ.get(SWITCH) != "1":
+        return
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    model, scheduler = import_module(f"{__name__}.model"), import_module(f"{__name__}.scheduler")
+    # A plain handler of /plugin_weight_update is reached only inside an update, and its reply carries no data.
+    front, updater = "tokenizer_control_mixin.TokenizerControlMixin", "weight_updater.SchedulerWeightUpdaterManager"
+    for target, hook in (
+        (f"{_MANAGERS}.{front}.plugin_weight_update", scheduler.around_plugin_route),
+        (f"{_MANAGERS}.{front}.collective_rpc", scheduler.around_collective_rpc),
+        (f"{_MANAGERS}.scheduler_components.{updater}.plugin_weight_update", model.around_plugin_update),
+        ("sglang.srt.model_loader.loader._initialize_model", model.around_building),
+    ):
+        HookRegistry.register(target, hook, HookType.AROUND)

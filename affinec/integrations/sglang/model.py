@@ -1,0 +1,140 @@
+"""An SGLang worker and its models. `affinec/sync/engine.py` documents the methods."""
+
+import json
+from collections.abc import Collection, Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.nn import Module
+
+from affinec.errors import TransferError
+from affinec.integrations.sglang import HANDLER
+from affinec.sync.engine import Reloadable, WorkerEngine, model_facts
+from affinec.sync.needs import ModelFacts
+from affinec.sync.skeleton import SkeletonCopier, without_memory
+from affinec.sync.supervisor import MIXED
+from affinec.sync.worker import Worker
+
+_built: WeakKeyDictionary[Module, dict[str, Any]] = WeakKeyDictionary()
+"""Each module's parameters before they were loaded and repacked. SGLang keeps no record of that."""
+
+
+def around_building(original: Any, *args: Any, **kwargs: Any) -> Module:
+    model = original(*args, **kwargs)
+    for module in model.modules():
+        _built[module] = {
+            name: None if each is None else without_memory(each) for name, each in module._parameters.items()
+        }
+    return model
+
+
+def around_plugin_update(original: Any, manager: Any, call: Any) -> Any:
+    from sglang.srt.distributed.communication_op import control_request_all_gather_object
+    from sglang.srt.managers.io_struct import PluginWeightUpdateReqOutput
+
+    if call.handler != HANDLER:
+        return original(manager, call)
+    if HANDLER not in manager._plugin_state:
+        manager._plugin_state[HANDLER] = Worker(SglangWorker(manager))
+    answers = control_request_all_gather_object(manager._plugin_state[HANDLER].handle(call.payload))
+    reply = {"answers": answers, "sleeping": sorted(manager.offload_tags)}
+    return PluginWeightUpdateReqOutput(success=True, message=json.dumps(reply))
+
+
+def _form(tensor: torch.Tensor | None) -> object:
+    return tensor is not None and (tensor.shape, tensor.stride(), tensor.dtype)
+
+
+class _SglangSkeleton(SkeletonCopier):
+    def as_built(self, module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
+        return _built.get(module, dict(module._parameters)), {}
+
+    def skeleton(self) -> Module:
+        skeleton = super().skeleton()
+        if hasattr(skeleton, "post_load_weights"):  # every reload ends with it, so what it reads need not go whole
+            vars(skeleton)["post_load_weights"] = lambda *_, **__: None
+        return skeleton
+
+
+class SglangModel(Reloadable):
+    def __init__(self, runner: Any) -> None:
+        super().__init__(runner.model, runner.model_config.hf_text_config)
+        self._updater, self._arguments = runner.weight_updater, runner.server_args
+        self._repacked = {
+            name: module
+            for name, module in self.module.named_modules()
+            if any(_form(each) != _form(module._parameters.get(key)) for key, each in _built.get(module, {}).items())
+        }
+        self.writes_in_place = not self._repacked
+
+    def skeleton(self) -> Module:
+        return _SglangSkeleton(self.module).skeleton()
+
+    def may_stay_unloaded(self, skeleton: Module, name: str, weight: torch.Tensor) -> bool:
+        return not isinstance(weight, torch.nn.Parameter) or name.endswith((".k_scale", ".v_scale"))
+
+    def why_not_frozen(self, name: str) -> str:
+        if self._arguments.load_format == "dummy":
+            return "the server was started with dummy weights"
+        if self._arguments.enable_memory_saver and not self._arguments.enable_weights_cpu_backup:
+            return "releasing memory discards it: start the server with --enable-weights-cpu-backup"
+        return ""
+
+    def why_not_reloadable(self) -> str:
+        from sglang.srt.layers.quantization.base_config import QuantizeMethodBase
+
+        for name, module in self._repacked.items():
+            method = type(getattr(module, "quant_method", None))
+            restore = getattr(
+                method, "restore_weights_before_loading", QuantizeMethodBase.restore_weights_before_loading
+            )
+            if restore is QuantizeMethodBase.restore_weights_before_loading:
+                return f"SGLang has repacked `{name}` with {method.__name__}, and cannot undo that for a reload"
+        return self._updater.load_rejection("a sync") or ""
+
+    def needs_its_loader(self, name: str) -> bool:
+        parts = name.split(".")
+        modules = (self.module.get_submodule(".".join(parts[:depth])) for depth in range(len(parts)))
+        return any(getattr(module, "_direct_weight_update_error", None) for module in modules)
+
+    def start_reload(self) -> None:
+        self.module._weights_invalid_error = MIXED  # SGLang raises it in place of a forward pass, until the end
+        self._updater.begin_weight_update()
+
+    def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        has_loaded, message = self._updater.load_weights_from_distributed(list(tensors))
+        if not has_loaded:
+            raise TransferError(message)
+
+    def finish_reload(self, written: Collection[str]) -> None:
+        if fault := self._updater.end_weight_update(run_post_load=True):
+            raise TransferError(fault)
+
+
+class SglangWorker(WorkerEngine):
+    def __init__(self, manager: Any) -> None:
+        from sglang.srt.runtime_context import get_parallel
+
+        self._manager, parallel = manager, get_parallel()
+        runners = [runner for _, runner in manager._select_runners("all")]
+        self._config, device = runners[0].model_config, next(runners[0].model.parameters()).device
+        rank, size = parallel.pp_rank * parallel.tp_size + parallel.tp_rank, parallel.pp_size * parallel.tp_size
+        super().__init__(list(map(SglangModel, runners)), device, (0, rank), size)
+        self.takes_turns = parallel.pp_size > 1
+
+    def facts(self) -> ModelFacts:
+        return model_facts(self._config.model_path, self._config.revision, self._config.hf_config, self._config.dtype)
+
+    def begin_update(self) -> None:
+        scheduler = self._manager.scheduler
+        scheduler.wait_for_launched_forward()
+        # Under pipeline parallelism a stage cannot tell alone, and the supervisor's pause has retracted all anyway.
+        if not self.takes_turns and not scheduler.is_fully_idle(ignore_waiting=scheduler.pause_state.paused):
+            help = 'pause it with mode "retract", not "in_place"'
+            raise TransferError("requests hold its KV cache, which would be stale after an update", help=help)
+
+    def end_update(self, version: str) -> None:
+        if not self._manager.scheduler.flush_cache(empty_cache=False):
+            raise TransferError("it could not empty its cache")
+        self._manager.record_weight_version_after_update(version)

@@ -1,0 +1,111 @@
+"""Whether a server runs the trainer's model, judged by its config and by what its workers need."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from affinec.errors import InvalidMapError, first_few
+from affinec.ir.dtypes import FLOAT_BITS
+from affinec.ir.layout import Tensor
+from affinec.layouts.dsl.config import config_value
+from affinec.layouts.presets.specs import Config
+from affinec.model.config_differences import differences
+from affinec.sync.needs import ModelFacts, Needs, Refusal
+
+_SAME_MODEL = "serve the model that is trained, and give the sync all of its weights"
+
+_BY_TOKEN = re.compile(r"(^|\.)(embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head)\.weight$")
+"""The usual names of the tensors that have a row for each token."""
+
+
+def check_config(server: str, facts: ModelFacts, trainer: Config) -> None:
+    if found := differences(trainer, facts.config, "trainer", "server"):
+        raise _another_model(
+            server,
+            first_few(found, 3),
+            "serve the model that is trained. If the difference is meant, pass the server's config as config=",
+        )
+
+
+def check_tensors(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor], workers: Sequence[Needs]) -> list[str]:
+    """Raises if an update would leave the server with another model than the trainer's. Returns notes for the user."""
+    if refusals := [needs.refusal for needs in workers if needs.refusal]:
+        # Tensors are surplus only if no worker has another complaint.
+        raise _explained(server, facts, tensors, min(refusals, key=lambda each: bool(each.surplus)))
+    if workers[-1].ties_head and (head := _head_of_its_own(tensors)):
+        raise InvalidMapError(
+            f"{server} ties its output layer to the embedding, but the trainer's `{head}` is a tensor of its own",
+            help="tie the trainer's too, or serve the model with tie_word_embeddings set to false",
+        )
+    skipped, parts = [], _parts_in_use(workers)
+    for name, tensor in tensors.items():
+        count = sum(count for _, count in parts[name])
+        if 0 < count < tensor.numel:  # loaders cut their shard from a tensor that is too large with no error
+            room = f"the server has room for only {count} of its {tensor.numel} elements"
+            raise _another_model(server, f"`{name}` has the shape {list(tensor.shape)}, and {room}")
+        if tensor.numel and not count:
+            skipped.append(name)
+    if lacking := _lacking_in_served_modules(skipped, facts, tensors):
+        raise _another_model(server, f"it has no place for {_listed(lacking)}")
+    notes = [f"the loader of {server} skips {_listed(skipped)}"] if skipped else []
+    return notes + [f"{server} {note}" for note in dict.fromkeys(needs.note for needs in workers) if note]
+
+
+def _parts_in_use(workers: Sequence[Needs]) -> dict[str, set[tuple[int, ...]]]:
+    """By tensor: the offset and the count of each part that some worker uses."""
+    parts = defaultdict[str, set[tuple[int, ...]]](set)
+    for needs in workers:
+        for each in needs.slices.values():
+            parts[each.tensor].update(map(tuple, needs.reads.get(each.tensor, [(each.offset, math.prod(each.shape))])))
+    return parts
+
+
+def _another_model(server: str, cause: str, help: str = _SAME_MODEL) -> InvalidMapError:
+    return InvalidMapError(f"{server} does not run the trainer's model: {cause}", help=help)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return first_few([f"`{name}`" for name in names], 5)
+
+
+def _explained(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor], refusal: Refusal) -> InvalidMapError:
+    """A loader's own error is often a bare assertion, so the sizes are put in its place where they are known."""
+    if not refusal.tensor:
+        frozen = ". If these are frozen, name them in ignore=" if "fills `" in refusal.reason else ""
+        return _another_model(server, refusal.reason, _SAME_MODEL + frozen)
+    if refusal.surplus:
+        return InvalidMapError(
+            f"{server} has no place for the trainer's `{refusal.tensor}`, and the other tensors fill its model",
+            help=f"if it serves only in training, as a value head does, pass ignore={list(refusal.surplus)}",
+        )
+    name, shape = refusal.tensor, list(tensors[refusal.tensor].shape)
+    tokens = config_value(facts.config, "vocab_size")
+    if tokens and _BY_TOKEN.search(name) and len(shape) == 2 and shape[0] != tokens:
+        return _another_model(
+            server,
+            f"`{name}` has {shape[0]} rows, and the server's vocabulary has {tokens} tokens",
+            "after adding tokens, save the model and its tokenizer, and start the server from those",
+        )
+    if (served := list(facts.shapes.get(name, shape))) != shape:
+        return _another_model(server, f"`{name}` has the shape {shape}, and {served} in the server's files")
+    return _another_model(server, f"its loader refuses `{name}` of the shape {shape}: {refusal.reason}")
+
+
+def _lacking_in_served_modules(skipped: Sequence[str], facts: ModelFacts, tensors: Mapping[str, Tensor]) -> list[str]:
+    """Those of the `skipped` that a served module would compute without, such as a bias beside a weight that is read.
+
+    Loaders rightly skip whole modules, such as layers that predict further tokens, and what their own files have.
+    """
+    served_modules = {name.rpartition(".")[0] for name in tensors.keys() - set(skipped) if "." in name}
+    return [
+        name
+        for name in skipped
+        if name.rpartition(".")[0] in served_modules and name not in facts.shapes and tensors[name].dtype in FLOAT_BITS
+    ]
+
+
+def _head_of_its_own(tensors: Mapping[str, Tensor]) -> str | None:
+    """The name of the output layer, if there is also a tensor that could be the embedding."""
+    head = next((tensor for name, tensor in tensors.items() if name.endswith("lm_head.weight")), None)
+    return head.name if head and sum(tensor.shape == head.shape for tensor in tensors.values()) > 1 else None

@@ -1,0 +1,145 @@
+"""Pauses and resumes a server for the trainer, in the process that has its scheduler.
+
+It is here that a server is left as it was found, and that it outlives its trainer: only a pause of the trainer's is
+ever undone, and only while the weights are whole.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from affinec.cluster.calls import as_error
+from affinec.cluster.threads import in_thread
+from affinec.errors import AffinecError, TransferError
+from affinec.sync.protocol import ANOTHER_RELEASE, ASLEEP, PROTOCOLS, Request, as_refusal, common_update
+
+MIXED = "its weights are mixed, as an update broke off. It does not answer until an update succeeds"
+
+_LOOK_EVERY = 0.5
+
+logger = logging.getLogger("affinec.server")
+
+
+class Scheduler(Protocol):
+    def ask_workers(self, request: Request) -> list[dict[str, Any]]:
+        """What `Worker.handle` returns on each."""
+
+    def is_paused(self) -> bool: ...
+
+    def sleeping(self) -> Collection[str]:
+        """The parts that have no memory. One may be "weights"."""
+
+    def pause(self, mode: str) -> Future[Any] | None:
+        """With a future, it has drained when that is done. It may be called again, to abort what is left."""
+
+    def resume(self) -> None: ...
+
+    def version(self) -> str | None:
+        """None if the engine keeps none."""
+
+    def publish(self, version: str) -> None:
+        """Follows a whole update. It forgets all that was computed from the old weights."""
+
+    def when_drained(self, function: Callable[[], None]) -> None:
+        """Has the function called where requests are handled. Any thread may call it."""
+
+
+class Supervisor:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._lock = scheduler, threading.RLock()
+        self.is_mixed = False
+        self._has_paused = False
+        self._pausing_session: str | None = None  # until it asks to resume, or is found gone
+        self._published: list[str] = []  # the last update, as the workers name it
+
+    def handle(self, request: Request) -> Future[Any] | None:
+        """With a future, the request is done when that is."""
+        try:
+            if request.get("protocols") != PROTOCOLS:
+                raise TransferError(ANOTHER_RELEASE, help="install the same release for both")
+            with self._lock:
+                return self._handle(request)
+        except AffinecError as error:
+            raise as_refusal(error) from None
+
+    def _handle(self, request: Request) -> Future[Any] | None:
+        if request["do"] == "pause":
+            return self._pause(request)
+        if request["do"] == "update":
+            self._scheduler.ask_workers(request)
+            self._note_update()
+        elif request["do"] == "resume":
+            if request["session"] == self._pausing_session:
+                self._resume()
+        else:
+            version = self._scheduler.version() or (self._published[1] if self._published else "default")
+            self._ask(request | {"state": {"version": version, "asleep": "weights" in self._scheduler.sleeping()}})
+        return None
+
+    def _ask(self, request: Request) -> list[dict[str, Any]]:
+        answers = self._scheduler.ask_workers(request)
+        for answer in answers:
+            if answer["fault"]:
+                raise as_error(answer["fault"])
+        return answers
+
+    def _pause(self, request: Request) -> Future[Any] | None:
+        if "weights" in self._scheduler.sleeping():
+            raise TransferError(ASLEEP, help="wake them before a run. Its KV cache may sleep on")
+        if any(answer["holder"] != request["session"] for answer in self._ask(request)):
+            raise TransferError("is not held by this trainer any more", help="add it again")
+        if self._pausing_session is None:
+            in_thread(self._watch_trainer, "supervisor")
+        self._pausing_session = request["session"]
+        # A pause of data-parallel engines runs the model once, which a mixed one cannot.
+        if self._scheduler.is_paused() and (self.is_mixed or not self._has_paused):
+            return None
+        self._has_paused = True
+        return self._scheduler.pause(request["mode"])
+
+    def _note_update(self) -> None:
+        last = common_update(answer["last_update"] for answer in self._ask({"do": "status"}))
+        if last is None:
+            self.is_mixed = True
+            logger.error("affinec: the server says that %s", MIXED)
+            return
+        if last != self._published:
+            try:
+                self._scheduler.publish(last[1])
+            except Exception:
+                self.is_mixed = True  # with its caches
+                raise
+        self._published, self.is_mixed = last, False
+
+    def _resume(self) -> None:
+        self._pausing_session = None
+        self._ask({"do": "resume"})
+        if self._has_paused and not self.is_mixed:
+            self._has_paused = False
+            self._scheduler.resume()
+
+    def _watch_trainer(self) -> None:
+        """For as long as a trainer holds the pause."""
+        while True:
+            time.sleep(_LOOK_EVERY)
+            if self._pausing_session is None:
+                return
+            looked = threading.Event()
+            self._scheduler.when_drained(lambda looked=looked: self._resume_if_left(looked))  # type: ignore[misc]
+            looked.wait()
+
+    def _resume_if_left(self, looked: threading.Event) -> None:
+        try:
+            with self._lock:
+                session = self._pausing_session
+                if session and any(answer["holder"] != session for answer in self._ask({"do": "status"})):
+                    state = MIXED if self.is_mixed else "its weights are whole"
+                    logger.warning("affinec: the server's trainer has gone, and %s", state)
+                    self._resume()
+        except Exception:
+            logger.exception("affinec: could not look for the trainer")
+        finally:
+            looked.set()
