@@ -4,8 +4,6 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,11 +19,20 @@ from affinec.checkpoint.decide.pairing import pair
 from affinec.checkpoint.decide.quantized import find_quantization
 from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_ignored_scales
 from affinec.checkpoint.decide.weights import Choices, Weights
+from affinec.checkpoint.execute.replicas import describe_conflicts, differing, readers_of_replicas
 from affinec.checkpoint.execute.workers import memory_beside_caller
-from affinec.checkpoint.load import load
+from affinec.checkpoint.load import load, readers_of
 from affinec.cluster.torch_private import with_counters
 from affinec.engines.table import BlockCopies, BlockWork, BoundCopies, Copies, Engine
-from affinec.errors import AffinecError, InvalidMapError, ModelWarning, TransferError, caller_keywords, some
+from affinec.errors import (
+    AffinecError,
+    FormatError,
+    InvalidMapError,
+    ModelWarning,
+    TransferError,
+    caller_keywords,
+    some,
+)
 from affinec.formats.base import Checkpoint, refuse_unpublished
 from affinec.geometry.columns import Ints, ints
 from affinec.ir.budget import whole_number
@@ -36,12 +43,12 @@ from affinec.layouts.dtensor.describe import describe
 from affinec.layouts.dtensor.group_state import Description, GroupState
 from affinec.layouts.dtensor.live_state import LiveState
 from affinec.layouts.dtensor.megatron_run import fitted_to_modules
-from affinec.layouts.dtensor.modules import uses_fsdp2
 from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.fp8 import SCALES, quantized_as, under_file_names
 from affinec.layouts.presets.specs import Preset, tensors_of
 from affinec.lower.gather import LoadCopier
 from affinec.lower.spaces import Bytes, Shards
+from affinec.model.config_differences import refuse_another_model
 from affinec.model.mismatch import within_modules
 from affinec.model.tensor_map import TensorMap
 from affinec.model.transformers.buffers import computed_buffers, set_buffers
@@ -82,8 +89,7 @@ def load_into(
         raise AffinecError("`allow_mismatch` is for a `preset`; `ignore` leaves tensors of the target alone")
     if target is None:
         raise AffinecError("the target must be a module or a state dict, not None")
-    # Nothing moves during a load. So a dict's model is sought only where it may hold copies that FSDP2 has gathered.
-    state = LiveState(target, "target", patterns("ignore", ignore), follows_owners=uses_fsdp2())
+    state = LiveState(target, "target", patterns("ignore", ignore))
     state.read()
     refuse_ignored_scales(state.ignored, state, "`ignore`")
     choices = Choices(allow_mismatch=allow_mismatch, allow_unscaled=allow_unscaled)
@@ -91,7 +97,8 @@ def load_into(
         input = Input.of(checkpoint, prefix, from_, config=config, adapter=adapter)
         opened = input.open(state.config, lazy=True)
         refuse_unpublished(opened.checkpoint.unpublished, state.ignore)
-        buffers = [(module, computed_buffers(module, partial(_ignores, state))) for module in state.modules]
+        refuse_another_model(opened.config, state.model_config, "checkpoint")
+        buffers = [(m, computed_buffers(m, lambda n: n in state or state.ignores(n))) for m in state.whole_models]
         with input.naming_config(opened.checkpoint), one_child():
             if preset is None:
                 # A model's own config says best what its tensors are called, and the checkpoint's how they are stored.
@@ -135,7 +142,7 @@ def _planned(
     else:
         weights = read_fp8(weights, Preset("hf", {"fp8": 0}), None)
     source, layout, unused = pair(weights, layout, same_memory, thorough=strict is not False)
-    unused = [name for name in unused if not _ignores(state, name) and name not in state]
+    unused = [name for name in unused if not state.ignores(name) and name not in state]
     if unused and strict is not False:
         text = f"{opened.checkpoint.path} has {some(unused)}, which the target lacks"
         # transformers loads a model's body from the files of one with another head.
@@ -148,7 +155,7 @@ def _planned(
             raise InvalidMapError(text, help=help)
         warnings.warn(f"{text}; strict=False says that this is meant", ModelWarning, stacklevel=3)
     check_unscaled_casts(source, layout, opened.config, allow_unscaled)
-    plan = plan_transfers(source, layout)
+    _refuse_other_replicas(opened.checkpoint, plan := plan_transfers(source, layout))
     return lambda: _fill(opened.checkpoint, plan, 0, tensors, state)
 
 
@@ -166,7 +173,7 @@ def _load_preset(
     if state and "fp8" in preset.known_options and has_scales != wants_scales:
         preset = replace(preset, options={"fp8": int(wants_scales), **preset.options})
     # A tensor of the model is needed to lay out the preset, even if its buffer is ignored.
-    ignored = [name for name in stored if _ignores(state, name)]
+    ignored = [name for name in stored if state.ignores(name)]
     model = identified(Weights(opened.checkpoint, opened.layout, opened.config)).model if ignored else None
     needed = model.placed.union(model.shapes) if model else frozenset()
     ignored = [name for name in ignored if name.removesuffix(SCALES) not in needed]
@@ -184,13 +191,22 @@ def _load_preset(
         raise AffinecError("the target has no tensors", help="pass a dict to have it filled")
     for text in weights.warnings:
         warnings.warn(text, ModelWarning, stacklevel=3)
-    _fill(opened.checkpoint, plan_transfers(weights.layout, layout), rank, tensors, state)
+    plan = plan_transfers(weights.layout, layout)
+    if not choices.allow_mismatch:
+        _refuse_other_replicas(opened.checkpoint, plan)
+    _fill(opened.checkpoint, plan, rank, tensors, state)
     if not state and isinstance(state.given, MutableMapping):
         state.given.update(tensors)
 
 
-def _ignores(state: LiveState, name: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in state.ignore)
+def _refuse_other_replicas(checkpoint: Checkpoint, plan: Plan) -> None:
+    """Only one replica is loaded, so the others must be the same."""
+    readers = readers_of_replicas(plan) if plan.source.size > 1 else []
+    if readers and (found := differing(readers, checkpoint, readers_of(checkpoint))):
+        raise FormatError(
+            describe_conflicts(found),
+            help="check that the files are of one step. `affinec convert --allow-mismatch` takes the first of the two",
+        )
 
 
 def _rank_in(layout: LayoutIR, preset: Preset, rank: int | None) -> int:

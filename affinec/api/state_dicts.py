@@ -8,7 +8,7 @@ import gc
 import re
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any
 
 import torch
@@ -26,34 +26,17 @@ from affinec.ir.layout import LayoutIR, Spec
 from affinec.ir.topology import Topology
 from affinec.layouts.dtensor.exchange import gather_sides
 from affinec.layouts.dtensor.group_state import GroupState
-from affinec.layouts.dtensor.live_state import LiveState, Weights
+from affinec.layouts.dtensor.live_state import LiveState, LiveTarget, Weights
 from affinec.layouts.dtensor.state_layout import state_layout
-from affinec.layouts.dtensor.values import same_objects
 from affinec.layouts.presets.specs import Preset, config_tensors, fitted_config, preset_layout, tensor_dtypes
+from affinec.model.config_differences import refuse_another_model
 from affinec.model.identify import Origin, identify
 from affinec.model.pairing import identify_like
 from affinec.model.tensor_map import Shapes
-from affinec.model.transformers.buffers import computed_buffers, set_buffers
 from affinec.model.wrappers import adapter_error, may_be_wrapped
 from affinec.runtime.transfer import Transfer
 
 _OF_QUANTIZED = re.compile(r"(scale|zero|g_idx|absmax|quant)[^.]*$")
-
-
-class _Target(LiveState):
-    """Computes a module's buffers that no run brings, such as `inv_freq`, whenever `to_empty` may have made them."""
-
-    _buffers: Sequence[torch.Tensor] = ()
-
-    def read(self, with_peers: bool = True) -> None:
-        super().read(with_peers)
-        if not same_objects(buffers := [each for module in self.modules for each in module.buffers()], self._buffers):
-            for module in self.modules if self.config else ():
-                set_buffers(module, computed_buffers(module, self._ignores, strict=False), keeps_rounded=True)
-            self._buffers = buffers
-
-    def _ignores(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.ignore)
 
 
 @contextlib.contextmanager
@@ -94,12 +77,14 @@ def prepare_state_dicts(
     with connected(group, timeout, "state dicts", tag) as control:
         for unwrap in (False, True):  # a state dict keeps its wrappers' parts if the sides fit with them
             live_source = LiveState(source, "source", ignore, unwrap or not isinstance(source, Mapping))
-            live_target = _Target(target, "target", ignore, unwrap or not isinstance(target, Mapping))
+            live_target = LiveTarget(target, "target", ignore, unwrap or not isinstance(target, Mapping))
             given = {"source": (live_source, source_preset), "target": (live_target, target_preset)}
             sides = gather_sides(control, given, config)
             if unwrap or not _needs_unwrapping(control, sides["source"], sides["target"]):
                 break
         with all_or_none(control):
+            for ours, theirs in product(sides["source"].model_configs, sides["target"].model_configs):
+                refuse_another_model(ours, theirs, "source")
             for live in (live_source, live_target):
                 refuse_ignored_scales(live.ignored, live, "`ignore`")
             with _blaming_adapters(sides["source"], sides["target"]):

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import timedelta
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -36,6 +37,20 @@ def write_count(tensor: torch.Tensor) -> int:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors have this storage."""
     return torch._C._storage_Use_Count(storage._cdata) - 1  # its Python object counts too
+
+
+def use_counts(storages: list[Any]) -> list[int]:
+    """These rise and fall with the `storage_users` of each, and take no Python call."""
+    return list(map(torch._C._storage_Use_Count, map(attrgetter("_cdata"), storages)))
+
+
+def sharing_write_counts(tensors: Sequence[Any], others: Sequence[Any]) -> list[bool]:
+    """For each of `others`, whether one of `tensors` was detached from it. The two count writes together for good."""
+    counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    with torch.autograd._unsafe_preserve_version_counter(counted):
+        torch.autograd.graph.increment_version(counted)
+        raised = list(map(write_count, others))
+    return [write_count(other) < count for other, count in zip(others, raised, strict=True)]
 
 
 # Modules. These ask no module anything, so they are safe for any: one that is half built, or has methods of its own.

@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from affinec.errors import InvalidMapError, first_few
 from affinec.layouts.dsl.config import config_value
 from affinec.model.config import Config
 
@@ -36,6 +37,14 @@ def differences(source: Config, target: Config, source_is: str = "source", targe
     if kinds := _other_kinds(source, target):
         found = [("model_type", *kinds)]
     return [f"`{key}` is {a!r} in the {source_is}'s config and {b!r} in the {target_is}'s" for key, a, b in found]
+
+
+def refuse_another_model(source: Config, target: Config, source_is: str) -> None:
+    if found := differences(source, target, source_is):
+        raise InvalidMapError(
+            f"the target is another model than the {source_is}: {first_few(found, 3)}",
+            help="build it from the same config. If the difference is meant, pass the target's config as config=",
+        )
 
 
 def _other_kinds(source: Config, target: Config) -> tuple[str, str] | None:

@@ -22,7 +22,7 @@ from affinec.cluster.rendezvous import Meeting, meet
 from affinec.cluster.threads import in_thread
 from affinec.errors import AffinecError, TransferError, expect, suggest
 from affinec.ir.budget import rank_at, whole_number
-from affinec.layouts.dtensor.live_state import LiveState, Weights
+from affinec.layouts.dtensor.live_state import LiveState, LiveTarget, Weights
 from affinec.runtime.bind.binding import Holdings
 from affinec.runtime.bind.buffers import Side
 from affinec.runtime.codec import Codec
@@ -132,6 +132,7 @@ class Transfer:
                     main = Connection(control, transport, meeting, store, self._resources)
                     self._runner = self._new_runner(holdings, main, refuses_overflow)
                 self._note_ignored()
+                self._count_users()
                 control.agree()
         if on_window is not None:
             self.telemetry = Telemetry(on_window, int(window), size_classes(steps.nbytes.tolist()))
@@ -172,7 +173,7 @@ class Transfer:
         if isinstance(given, LiveState):
             return given
         held = getattr(self.program, side).held_by(rank_at(getattr(self.program.endpoints, side), self.process))
-        live = LiveState(given, side, only={buffer.name for _, buffer, _ in held})
+        live = (LiveTarget if side == "target" else LiveState)(given, side, only={buffer.name for _, buffer, _ in held})
         live.read()
         return live
 
@@ -214,6 +215,12 @@ class Transfer:
             except AffinecError as error:
                 raise TransferError(error.message, help=error.help) from None
             self._bind(sides)
+            self._count_users()
+
+    def _count_users(self) -> None:
+        """After binding, so that the transfer's own views are not taken for a model that has adopted an entry."""
+        for live in self._sides:
+            live.count_users()
 
     def _bind(self, sides: tuple[LiveState, LiveState]) -> None:
         self._wait_for_started_runs()  # one that is still queued would take the new buffers for its own
@@ -304,6 +311,7 @@ class Transfer:
             memory = self._holdings.memory
             if self._half_bound or memory.source.has_moved() or memory.target.has_moved():
                 self._bind(self._sides)
+                self._count_users()
         except Exception as error:
             self._check_usable()
             if isinstance(error, TransferError) and not error.help:  # a buffer no longer fits the program

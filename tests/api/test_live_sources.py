@@ -300,6 +300,11 @@ def check_wrappers(mesh):
     follow(model, network())
     with pytest.raises(affinec.InvalidMapError, match="FSDP1 module cannot be a target"):
         sync(network(), model)
+    with pytest.raises(affinec.InvalidMapError, match="the source is FSDP1's state dict"):
+        sync(model.state_dict(), network())
+    for given in (dict(model.state_dict()), model.state_dict):
+        sync(given, target := network(1))
+        assert_equal(target, model)
 
 
 def check_state_dicts_with_parts_that_look_like_wrappers(rank):
@@ -417,12 +422,15 @@ def test_a_target_from_to_empty_computes_as_its_source():
         for buffer in target.buffers():
             buffer.fill_(3)
 
-    empty()
-    with affinec.prepare_state_dicts(source, target) as transfer:
-        for change in (lambda: None, empty, transfer.rebind, empty):
-            change()
-            transfer.run()
-            assert torch.equal(target(tokens).logits, source(tokens).logits)
+    program = affinec.prepare_state_dicts(source, target).program
+    for prepare in (affinec.prepare_state_dicts, lambda *sides: affinec.prepare(program, *sides)):
+        for form in (lambda: target, target.state_dict):
+            empty()
+            with prepare(source, form()) as transfer:
+                for change in (lambda: None, empty, transfer.rebind, empty):
+                    change()
+                    transfer.run()
+                    assert torch.equal(target(tokens).logits, source(tokens).logits)
     assert target.own.tolist() == [3, 3]
 
     with affinec.prepare_state_dicts(source.bfloat16().float(), target.bfloat16().float()) as transfer:
@@ -433,3 +441,15 @@ def test_a_target_from_to_empty_computes_as_its_source():
     with affinec.prepare_state_dicts(source, target, ignore=["*.inv_freq"]) as transfer:
         transfer.run()
     assert target.model.rotary_emb.inv_freq.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("form", [lambda model: model, nn.Module.state_dict])
+def test_a_target_with_another_config_is_refused_unless_that_is_given(form):
+    from tests.model.tiny_models import tiny
+
+    source, target = tiny("llama"), tiny("llama", seed=1, rms_norm_eps=0.5)
+    for given, config in ((form(source), None), (copy.deepcopy(source.state_dict()), source.config)):
+        with pytest.raises(affinec.InvalidMapError, match=r"`rms_norm_eps` is .* and 0.5 in the target's"):
+            affinec.prepare_state_dicts(given, form(target), config=config)
+    affinec.prepare_state_dicts(form(source), form(target), config=target.config).run()
+    assert_equal(target, source)

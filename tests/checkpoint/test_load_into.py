@@ -191,3 +191,30 @@ def test_the_chunks_of_other_ranks_are_not_opened(saved, way, tmp_path):
 def test_dtensors_and_an_fsdp_module_are_filled_with_no_collective(tmp_path):
     source = hf_folder(tmp_path / "in", None, new_model().state_dict())
     assert launch(load_shards, 2, source) == [[True] * 12] * 2
+
+
+@pytest.mark.parametrize("form", [lambda model: model, torch.nn.Module.state_dict])
+def test_a_model_gets_its_buffers_and_must_have_the_checkpoints_config(form, tmp_path):
+    model, other = tiny("llama"), tiny("llama", seed=1, rms_norm_eps=0.5)
+    model.save_pretrained(tmp_path)
+    other.model.rotary_emb.inv_freq.fill_(3)
+    with pytest.raises(affinec.InvalidMapError, match=r"`rms_norm_eps` is .* in the checkpoint's config and 0.5"):
+        affinec.load_into(tmp_path, form(other))
+    affinec.load_into(tmp_path, form(other), config=other.config)
+    assert_equal(other.state_dict(), model.state_dict())
+    assert torch.equal(other.model.rotary_emb.inv_freq, model.model.rotary_emb.inv_freq)
+
+
+def test_one_ranks_file_from_another_step_is_refused(tmp_path):
+    weights = weights_of(LLAMA)
+    for name, step in (("old", weights), ("new", poisoned(weights))):
+        affinec.convert(hf_folder(tmp_path / f"{name}.hf", LLAMA, step), tmp_path / name, to="vllm:tp=2")
+    shutil.copy(tmp_path / "new" / "rank-00001.safetensors", tmp_path / "old")
+    for preset in (None, "hf"):
+        with pytest.raises(affinec.FormatError, match=r"replicas of `.*norm.weight` differ"):
+            affinec.load_into(tmp_path / "old", state := poisoned(weights), preset=preset)
+        assert_equal(state, poisoned(weights))
+
+    (tmp_path / "old" / "affinec.json").unlink()
+    with pytest.raises(affinec.FormatError, match=r"give it with from_='PRESET'$"):
+        affinec.load_into(tmp_path / "old", state)

@@ -24,6 +24,7 @@ class _Note(NamedTuple):
     sides: dict[str, tuple[list[Any], str | None]]  # the packed entries and the preset
     config: Config
     runs: dict[str, dict[str, Any]]  # the settings of each side that is a model of Megatron
+    configs: dict[str, Config]  # of each side's model, and the one that was "given"
     positions: dict[int, dict[str, Any]]
 
 
@@ -39,7 +40,8 @@ def gather_sides(
             sides[side] = pack_entries(entries), None if preset is None else str(Preset.parse(preset))
         own = next(filter(None, (live.config for live, _ in given.values())), {})
         runs = {side: live_settings(live.modules) for side, (live, preset) in given.items() if preset}
-        text = json.dumps([sides, _completed(as_config(config), own), runs], default=str, skipkeys=True)
+        configs = {side: live.model_config for side, (live, _) in given.items()} | {"given": dict(as_config(config))}
+        text = json.dumps([sides, _completed(configs["given"], own), runs, configs], default=str, skipkeys=True)
 
     merged = share_texts(control, text, positions)
     with all_or_none(control):
@@ -86,4 +88,6 @@ def _side(name: str, notes: Sequence[_Note]) -> GroupState:
     # The config of those that named the preset comes first.
     configs = sorted((each for each in notes if each.config), key=lambda each: not each.sides[name][1])
     config = configs[0].config if configs else {}
-    return GroupState(name, descriptions, presets.get(first), config, sorted(presets))
+    given, own = ([each.configs[key] for each in notes if each.configs[key]] for key in ("given", name))
+    models = given if given and name == "source" else own
+    return GroupState(name, descriptions, presets.get(first), config, sorted(presets), models)

@@ -86,6 +86,7 @@ class GroupState:
     preset: Preset | None
     config: Config
     named_by: list[int]  # the processes that named the preset
+    model_configs: Sequence[Config] = ()  # of its models. One that the user gave stands for those of a source
 
     @property
     def processes(self) -> list[int]:

@@ -26,6 +26,8 @@ from affinec.layouts.dtensor.values import (
     storage_of,
     view_of,
 )
+from affinec.model.transformers.buffers import computed_buffers, set_buffers
+from affinec.model.transformers.installed import config_of
 from affinec.model.wrappers import may_be_wrapped, own_names
 
 Weights = Mapping[str, Any] | torch.nn.Module | Sequence[torch.nn.Module] | Callable[[], Any] | None
@@ -85,6 +87,23 @@ class LiveState(dict[str, Any]):
         """That of the model of transformers that was given, or else an empty one."""
         return self._readers[0].config if self._readers else {}
 
+    @property
+    def whole_models(self) -> list[torch.nn.Module]:
+        """The modules, or else the models of transformers that own entries."""
+        return self.modules or (self._owners.pretrained if self._owners else [])
+
+    @property
+    def model_config(self) -> dict[str, Any]:
+        """`config`, or that of the one model of transformers that owns entries."""
+        return self.config if self._readers or len(self.whole_models) != 1 else config_of(self.whole_models[0])
+
+    def ignores(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.ignore)
+
+    def count_users(self) -> None:
+        if self._owners and self.is_plain:
+            self._owners.count_users()
+
     def tensors(self) -> dict[str, Any]:
         """What this process holds of each tensor that is not ignored. Of an adapted weight, it is a `MergedShard`."""
         held = local_tensors({name: value for name, value in self.items() if name not in self.ignored})
@@ -96,11 +115,14 @@ class LiveState(dict[str, Any]):
         Not `with_peers`, it leaves the factors of adapters as they were.
         """
         state, shards = _without_adapters(self._state_dict(settles=True, with_peers=with_peers))
+        is_first = self._keys is None
         if (keys := list(state)) != self._keys:
             self._name(keys, state)
             self._objects = []
         if self._owners and not self._readers:
             state = self._owners.follow(state, self._ignored_keys)
+            if is_first and self.is_plain:
+                self._owners.refuse_left_behind(self.given)
         values = list(state.values())
         if not same_objects(objects := values + dtensor_specs(values), self._objects):
             named = {name: state[key] for key, name in self._names.items()}
@@ -240,6 +262,20 @@ class LiveState(dict[str, Any]):
                 "`model.load_state_dict(state)` afterwards. If it is no weight, name it in `ignore`",
             )
         self._views = views
+
+
+class LiveTarget(LiveState):
+    """Computes a model's buffers that no run brings, such as `inv_freq`, whenever `to_empty` may have made them."""
+
+    _buffers: Sequence[torch.Tensor] = ()
+
+    def read(self, with_peers: bool = True) -> None:
+        super().read(with_peers)
+        buffers = [each for model in self.whole_models for each in model.buffers()]
+        if not same_objects(buffers, self._buffers):
+            for model in self.whole_models if self.config or not self.modules else ():
+                set_buffers(model, computed_buffers(model, self.ignores, strict=False), keeps_rounded=True)
+            self._buffers = buffers
 
 
 def _without_adapters(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, MergedShard]]:

@@ -38,7 +38,7 @@ class ModuleReader:
     def _survey(self) -> None:
         parts = list(self.module.modules())
         self._model: Any = next(filter(class_name, parts), None)
-        self._fsdp1 = list(filter(_is_fsdp1, parts))
+        self._fsdp1 = list(filter(is_fsdp1, parts))
         self._megatron = any(type(part).__module__.startswith("megatron.") for part in parts)
         self._peft = None if self._written else PeftLayers(self.module)
         if self._fsdp1 and self._written:
@@ -112,13 +112,7 @@ def merged_chunks(states: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {f"model{number}.{name}": state[key] for number, state, names in named for key, name in names.items()}
 
 
-def uses_fsdp2() -> bool:
-    """Whether this process has called `fully_shard`, which makes a subclass."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and bool(fsdp.FSDPModule.__subclasses__())
-
-
-def _is_fsdp1(module: torch.nn.Module) -> bool:
+def is_fsdp1(module: torch.nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
 

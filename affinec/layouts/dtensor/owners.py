@@ -2,10 +2,11 @@
 
 A state dict holds views. When its model gets new memory, as in an offload, they keep the old memory and the old values.
 So each entry is looked up among the models of the process when it is first given, and is read from its model from then
-on. An entry that no model owns stands for itself.
+on. An entry that no model owns stands for itself, until one adopts it.
 """
 
 import gc
+import operator
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -14,10 +15,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from affinec.cluster.torch_private import child_modules, fsdp_shards, local_tensor, registered_tensors, storage_users
+from affinec.cluster.torch_private import (
+    all_modules,
+    child_modules,
+    fsdp_shards,
+    local_shards,
+    local_tensor,
+    registered_tensors,
+    sharing_write_counts,
+    storage_users,
+    use_counts,
+)
 from affinec.errors import InvalidMapError
-from affinec.layouts.dtensor.modules import settle
+from affinec.layouts.dtensor.modules import is_fsdp1, settle
 from affinec.layouts.dtensor.values import MemoryView, is_plain_tensor, same_objects, storage_of, view_of
+from affinec.model.transformers.buffers import is_pretrained_model
 
 _PASS_THE_MODULE = "prepare anew, and pass the module"
 
@@ -98,18 +110,46 @@ class Owners:
     def __init__(self, side: str) -> None:
         self._side = side
         self.models: list[torch.nn.Module] = []
+        self.pretrained: list[torch.nn.Module] = []  # the models of transformers among or within those
         self._claims: dict[str, _Claim] = {}
+        self._storages: list[Any] = []  # of the unowned entries
+        self._users: list[int] = []
         self._unowned: dict[str, Any] = {}
         self._parameters: dict[int, int] = {}  # by the id of each model that is given whole, how many it has
 
     def __copy__(self) -> "Owners":
         other = Owners(self._side)
         other.models, other._claims = list(self.models), dict(self._claims)
+        other.pretrained, other._storages, other._users = self.pretrained, self._storages, self._users
         other._unowned, other._parameters = dict(self._unowned), dict(self._parameters)
         return other
 
+    def count_users(self) -> None:
+        """If the memory of an unowned entry gets more users after this, it is looked up again."""
+        self._storages = [storage for storage in map(storage_of, self._unowned.values()) if storage is not None]
+        self._users = use_counts(self._storages)
+
+    def refuse_left_behind(self, state: Any) -> None:
+        """Refuses what `state_dict()` made of a model that is alive, if its entries are certainly not the model's."""
+        entries = [each for each in self._unowned.values() if isinstance(each, torch.Tensor)]
+        if not entries or not (paths := getattr(state, "_metadata", None)):
+            return
+        models = _all_models()
+        help = "pass the module. If these very values are meant, pass `dict(state)`"
+        of_fsdp1 = self._side == "source" and any("_fsdp_wrapped_module" in path for path in paths)
+        if of_fsdp1 and any(is_fsdp1(part) for model in models for _, part in all_modules(model)):
+            raise InvalidMapError("the source is FSDP1's state dict, a copy that would see no later step", help=help)
+        found = [(p, t) for model in models for p, t in registered_tensors(model).items() if storage_of(t) is not None]
+        shared = sharing_write_counts([each for each in entries if local_shards(each) is None], [t for _, t in found])
+        for path, _ in compress(found, shared):
+            message = f"the {self._side} is the state dict of a model whose `{path}` has moved since it was taken"
+            raise InvalidMapError(message, help=help)
+
     def follow(self, state: Mapping[str, Any], ignored: Collection[str]) -> Mapping[str, Any]:
         """The same entries, but with what their models have now."""
+        before, self._users = self._users, use_counts(self._storages)
+        if any(map(operator.gt, self._users, before)):  # as after `load_state_dict(state, assign=True)`
+            self._unowned = {}
         if not self._claims and same_objects(state.values(), self._unowned.values()):
             return state
         unseen = [key for key in state if key not in ignored and state[key] is not self._unowned.get(key)]
@@ -160,6 +200,8 @@ class Owners:
                     self._claims[key] = _Claim(self._unowned.pop(key), view, owners)
         models = {id(owner.model): owner.model for claim in self._claims.values() for owner in claim.owners}
         self.models = list(models.values())
+        owners = [owner for claim in self._claims.values() for owner in claim.owners]
+        self.pretrained = [part for model in self.models for part in _pretrained_parts(model, owners)]
         self._parameters = {number: count for number, count in self._parameters.items() if number in models}
 
     def _followed(self, key: str, entry: Any, tensors: Mapping[int, Mapping[str, Any]]) -> Any:
@@ -178,6 +220,16 @@ class Owners:
         if self._side == "target" and value is not entry:
             _point_at(entry, value)
         return value
+
+
+def _pretrained_parts(model: torch.nn.Module, owners: list[_Owner]) -> list[torch.nn.Module]:
+    """The outermost models of transformers that have some of the owners. To read FSDP1 would take collectives."""
+    parts, found = list(all_modules(model)), dict[str, torch.nn.Module]()
+    for prefix, part in parts if not any(is_fsdp1(part) for _, part in parts) else ():
+        is_outermost = is_pretrained_model(part) and not prefix.startswith(tuple(found))
+        if is_outermost and any(owner.model is model and owner.path.startswith(prefix) for owner in owners):
+            found[prefix] = part
+    return list(found.values())
 
 
 def _count_parameters(tensors: Mapping[str, Any]) -> int:

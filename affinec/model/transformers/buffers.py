@@ -68,7 +68,7 @@ def _initialised(module: torch.nn.Module, paths: list[str], before: int) -> dict
         places.update(".".join(parts[:count]) for count in range(len(parts)))
 
     def visit(part: torch.nn.Module, place: str, model: Any) -> None:
-        model = part if _is_pretrained_model(part) else model
+        model = part if is_pretrained_model(part) else model
         for name, child in part.named_children():
             if (inner := f"{place}.{name}".removeprefix(".")) in places:
                 visit(child, inner, model)
@@ -80,6 +80,6 @@ def _initialised(module: torch.nn.Module, paths: list[str], before: int) -> dict
     return {path: hollow.get_buffer(path) for path in paths}
 
 
-def _is_pretrained_model(module: torch.nn.Module) -> bool:
+def is_pretrained_model(module: torch.nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)

@@ -1,5 +1,6 @@
 """A transfer follows the model that owns the memory, or raises: through `prepare` and `prepare_state_dicts` alike."""
 
+import copy
 import gc
 import itertools
 import time
@@ -248,6 +249,32 @@ def test_a_function_that_returns_copies_is_a_source_but_no_target(prepare):
             train(model)
             transfer.run()
         assert_equal(target, model)
+
+
+@EITHER_CALL
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_state_dict_that_its_model_has_left_is_refused(prepare, side):
+    models = network(), network(1)
+    states = [model.state_dict() for model in models]
+    models[side].double().float()
+    with pytest.raises(affinec.AffinecError, match=r"`0.weight` has moved since it was taken"):
+        prepare(*states)
+    for meant in (dict, copy.deepcopy):
+        prepare(*map(meant, states)).run()
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_dict_is_followed_into_the_model_that_adopts_it(side):
+    models = [network(), network(1)]
+    given = [*models]
+    given[side] = {name: value.clone() for name, value in network(2).state_dict().items()}
+    with affinec.prepare_state_dicts(*given) as transfer:
+        models[side].load_state_dict(given[side], assign=True)
+        for _ in range(2):
+            train(models[0])
+            transfer.run()
+            assert_equal(models[1], models[0])
+            offload(models[side])
 
 
 def test_a_tie_costs_no_comparison_and_is_named_when_it_comes_apart():
