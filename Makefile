@@ -5,9 +5,9 @@ TORCH := torch==2.13.0
 
 .PHONY: demo demo-vllm test test-frameworks trainer-fixtures lint
 
-demo: .venv/.base
+demo: .venv/.demo
 	$(BIN)/affinec inspect examples/mlp.shard
-	$(BIN)/affinec run examples/mlp.shard --verify
+	$(BIN)/python examples/train_and_sync.py
 
 demo-vllm: $(FRAMEWORKS)/.installed
 	$(FRAMEWORKS)/bin/python examples/train_with_vllm.py

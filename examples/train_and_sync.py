@@ -3,7 +3,8 @@
     python examples/train_and_sync.py [STEPS]
 
 Two trainer processes and three server processes are two jobs, each with a world of its own. Both print the loss on
-the training sentence: the two are equal. It needs `transformers`, and downloads 270 MB.
+the training sentence, and the server fails unless its logits are the trainer's. It needs `transformers`, and downloads
+270 MB.
 """
 
 import socket
@@ -41,8 +42,10 @@ def train(group, folder, tokens):
             optimizer.step()
             optimizer.zero_grad()
             stats = transfer.run()
-            loss = model(tokens[None], labels=tokens[None]).loss
+            output = model(tokens[None], labels=tokens[None])
+            loss = output.loss
             say(f"step {step}: trainer loss {loss.item():.3f}; this process sent {stats.sent_bytes / 1e6:.0f} MB")
+            dist.broadcast(output.logits[0].detach().clone(), group=group, group_src=0)
 
 
 def serve(group, folder, tokens):
@@ -57,7 +60,10 @@ def serve(group, folder, tokens):
         for step in range(1, STEPS + 1):
             transfer.run()
             scores = logits(config, {dist.get_rank(): shards}, SERVERS, tokens, all_reduce)
-            say(f"step {step}: server loss {torch.nn.functional.cross_entropy(scores[:-1], tokens[1:]):.3f}")
+            dist.broadcast(trainers := torch.empty(scores.shape), group=group, group_src=0)
+            torch.testing.assert_close(scores, trainers, rtol=0, atol=1e-3)  # sums are taken in another order
+            loss, error = torch.nn.functional.cross_entropy(scores[:-1], tokens[1:]), (scores - trainers).abs().max()
+            say(f"step {step}: server loss {loss:.3f}; its logits are within {error:.0e} of the trainer's")
 
 
 def say(line):
