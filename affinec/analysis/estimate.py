@@ -1,6 +1,7 @@
 """Simulates a program in as much detail as its size allows."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from affinec.analysis.copying import copy_costs
 from affinec.analysis.machine import Simulation
-from affinec.analysis.simulate import script_of, simulate
+from affinec.analysis.simulate import MessageEnds, simulate
 from affinec.analysis.stream import MAX_ROUNDS, round_span, simulate_links
 from affinec.errors import LimitError
 from affinec.geometry.columns import Floats, Ints, expand, ints
@@ -51,7 +52,10 @@ def _most_buffers(program: ProgramIR) -> int:
     return int(counts.max(initial=0))
 
 
-def estimate(program: ProgramIR, topology: Topology) -> Estimate:
+def estimate(
+    program: ProgramIR, topology: Topology, progress: Callable[[float], None] = lambda share: None
+) -> Estimate:
+    """`progress` is told the share of the work that is done."""
     if topology.per_buffer:  # the opening agreement waits for the last process to check its buffers
         opening = topology.per_run + topology.per_buffer * _most_buffers(program)
         topology = replace(topology, per_run=min(opening, DURATIONS[1]))
@@ -60,8 +64,9 @@ def estimate(program: ProgramIR, topology: Topology) -> Estimate:
     listed = overview.examined and span <= MAX_ROUNDS and overview.link_messages.sum() <= MAX_LISTED
     most = max(16, min(_EXAMINED // max(len(schedule.links), 1), 1 << 16))
     direct = np.zeros((2, len(schedule.links)))
-    scripts, rounds, staging_bytes, notes = {}, [], [], {}
-    for process in schedule.processes:
+    ends, rounds, staging_bytes, notes = [], [], [], {}
+    for done, process in enumerate(schedule.processes):
+        progress(done / len(processes) / 2)
         mine = program.schedule(process)
         staging_bytes.append(mine.staging_bytes)
         try:
@@ -77,17 +82,21 @@ def estimate(program: ProgramIR, topology: Topology) -> Estimate:
             )
             np.add.at(direct, (steps.direction, link), steps.nbytes * is_direct)
             staging = costs.staging[steps.direction, link] * steps.nbytes * (~is_direct | costs.shared[link])
-            scripts[process] = script_of(steps, staging, costs.local[process], costs.last[process])
+            of_step = steps.step, steps.rounds[steps.step], steps.waits[steps.step]
+            ends.append(
+                MessageEnds(np.full_like(link, process), *of_step, steps.direction, steps.peer, steps.nbytes, staging)
+            )
         elif overview.examined:
             for direction, links in enumerate(mine.links):
                 direct[direction, links] = _direct_shares(mine, direction, most) * overview.link_bytes[links]
 
+    local, last = costs.local[processes], costs.last[processes]
     if listed:
-        outcome = simulate(scripts, topology, schedule.depth)
+        outcome = simulate(MessageEnds.concatenate(ends), processes, local, last, topology, schedule.depth)
     else:
         staging = costs.staging * np.where(costs.shared, 1, 1 - direct / overview.link_bytes)
         outcome = simulate_links(
-            program, topology, staging, costs.local[processes], costs.last[processes], ints(rounds)
+            program, topology, staging, local, last, ints(rounds), lambda share: progress((1 + share) / 2)
         )
         if not overview.examined:
             notes["direct"] = "There are too many copies to list, so every message is counted and priced as staged."

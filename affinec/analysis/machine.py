@@ -5,13 +5,17 @@ ready once both ends have posted it. Each of its two ports serves its messages i
 round, as they become ready. It arrives one latency after the later port is done with it.
 """
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from affinec.analysis.timeline import COPYING, PACKING, RECEIVING, SENDING, UNPACKING, Activities, Arrows, Timeline
 from affinec.geometry.columns import Bools, Floats, Ints, ceildiv, changes, distinct, ints
+from affinec.ir.schedule import Columns
 from affinec.ir.topology import Topology
 
 RESOURCES = (
@@ -27,17 +31,32 @@ MAX_CELLS = 50_000
 """A timeline keeps this many pairs of a process and a round. Past that it merges rounds."""
 MAX_ARROWS = 1 << 17
 
+_CELLS_AT_ONCE, MESSAGES_AT_ONCE = 1 << 16, 1 << 16
+"""What does not depend on the clocks is worked out for many rounds at once, but few enough to stay in the caches."""
 
-class Round(NamedTuple):
-    """The messages of one round. Processes are given by their place in `Machine.processes`."""
 
-    number: int
+@dataclass(frozen=True, eq=False)
+class Played(Columns):
+    """Messages, by rising round, sender and receiver. Processes are given by their place in `Machine.processes`."""
+
+    round: Ints
     sender: Ints
     receiver: Ints
     nbytes: Ints
     pack: Floats
     unpack: Floats
-    waiting: Ints  # the processes that unpack their step before ahead of packing this one
+    sender_waits: Bools  # it unpacks its step before ahead of packing this one
+    receiver_waits: Bools
+
+
+class Loads(NamedTuple):
+    """In seconds, as [round, process]."""
+
+    ports: Floats  # [resource, round, process]
+    pack: Floats
+    unpack: Floats
+    toll: Floats  # what the links take from its thread
+    wires: Floats  # [direction, message]: in its sender's port, and in its receiver's
 
 
 class Simulation(NamedTuple):
@@ -65,22 +84,23 @@ class Recorder:
         self._seen = 0
         self._arrows: list[Arrows] = []
 
-    def group_of(self, number: int) -> int:
-        return int(np.searchsorted(self._marks[:-1], number, side="right")) - 1
+    def groups_of(self, rounds: Ints) -> Ints:
+        return np.searchsorted(self._marks[:-1], rounds, side="right") - 1
 
-    def add(self, group: Ints | int, track: int, who: Ints, start: Floats, end: Floats, busy: Floats) -> None:
-        """Group -1 is for work outside any round."""
-        cells = group, track, who
-        self._start[cells] = np.minimum(self._start[cells], start)
-        self._end[cells] = np.maximum(self._end[cells], end)
-        self._busy[cells] += busy
+    def add(self, track: int, group: Ints, who: Ints, start: Floats, end: Floats, busy: Floats) -> None:
+        """The columns broadcast against each other. Group -1 is for work outside any round."""
+        tracks, size = self._busy.shape[1:]
+        works = np.flatnonzero(busy)
+        cells = ((group * tracks + track) * size + who).ravel()[works]
+        np.minimum.at(self._start.ravel(), cells, start.ravel()[works])
+        np.maximum.at(self._end.ravel(), cells, end.ravel()[works])
+        np.add.at(self._busy.ravel(), cells, busy.ravel()[works])
 
-    def add_messages(self, group: int, played: Round) -> None:
-        kept = np.arange(-self._seen % self._every, len(played.sender), self._every)
-        self._seen += len(played.sender)
-        if len(kept):
-            mark = np.full(len(kept), self._marks[group])
-            self._arrows.append(Arrows(played.sender[kept], played.receiver[kept], mark, played.nbytes[kept]))
+    def add_messages(self, played: Played) -> None:
+        kept = played[-self._seen % self._every :: self._every]
+        self._seen += len(played)
+        marks = self._marks[self.groups_of(kept.round)]
+        self._arrows.append(Arrows(kept.sender.copy(), kept.receiver.copy(), marks, kept.nbytes.copy()))
 
     def stretch(self, group: int, seconds: float, factor: float) -> None:
         """Makes a group stand for `factor` times its rounds, which take `seconds` more."""
@@ -103,15 +123,14 @@ class Recorder:
 
 def _serve(free: Floats, port: Ints, ready: Floats, wire: Floats) -> Floats:
     """When each message leaves its port, for messages in order of readiness. Moves `free` on."""
-    order = np.argsort(port.astype(np.uint16) if len(free) < 1 << 16 else port, kind="stable")
+    order = (port.astype(np.uint16) if len(free) < 1 << 16 else port).argsort(kind="stable")
     port, wire = port[order], wire[order]
-    served = np.cumsum(wire)
+    served = wire.cumsum()
     # Complex numbers compare by their real part first, so this running maximum starts anew at each port.
     keys = np.empty(len(port), np.complex128)
     keys.real, keys.imag = port, ready[order] - (served - wire)
     served += np.maximum.accumulate(keys).imag
-    last = np.append(changes(port)[1:], True)
-    free[port[last]] = served[last]
+    np.maximum.at(free, port, served)
     done = np.empty_like(served)
     done[order] = served
     return done
@@ -132,54 +151,80 @@ class Machine:
             [(link.latency, link.per_message, link.occupancy) for link in links]
         ).T
         self._times = np.zeros((7, self._size))
-        self._free = self._times[:2].reshape(-1), self._times[2:4].reshape(-1)  # of the ports out, and in
+        self._free = self._times[:4].reshape(-1)  # of the ports, in the order of `RESOURCES`
         self._clock, self._unpacked, self._arrival = self._times[4:]
         # The step that each process has in flight, if any.
         self._pending = np.zeros(self._size, dtype=bool)
         self._group = np.zeros(self._size, np.int64)
         self._toll, self._unpack = np.zeros((2, self._size))
+        self._unpacks: list[tuple[Any, ...]] = []  # the columns of those that are not recorded yet
         self.work = np.zeros((len(RESOURCES), self._size))
 
-    def loads(self, played: Round, count: Ints | int = 1) -> tuple[Floats, Floats, Floats, Floats]:
-        """By process: the seconds of each port, of packing, of unpacking, and that the links take from its thread.
+    def loads(self, played: Played, row: Ints, count: Ints | int = 1) -> Loads:
+        """`row` numbers the rounds of the messages from 0. A message may stand for `count` of them."""
+        shape, far = (int(row[-1]) + 1, self._size), self._far(played)
+        cells = row * self._size + np.stack([played.sender, played.receiver])
 
-        A row may stand for `count` messages.
-        """
-        size, ends = self._size, (played.sender, played.receiver)
-        far = self._far(played)
-        wires, posting = self._wire_seconds(played, far), self._per_message[far] * count
-        out, into = (np.bincount(far * size + ends[way], wires[way], 2 * size).reshape(2, size) for way in (0, 1))
-        toll = self._occupancy @ np.maximum(out, into)
-        if self._per_message.any():
-            toll += np.bincount(played.sender, posting, size) + np.bincount(played.receiver, posting, size)
-        pack, unpack = np.stack([np.bincount(ends[0], played.pack, size), np.bincount(ends[1], played.unpack, size)])
-        return np.concatenate([out, into]), pack, unpack, toll
+        def totals(cell: Ints, seconds: Floats, kinds: int = 1) -> Floats:
+            return np.asarray(np.bincount(cell, seconds, kinds * math.prod(shape)), np.float64).reshape(kinds, *shape)
 
-    def play(self, played: Round) -> tuple[Ints, float]:
-        """Launches a round, and ends the step before it. Returns who took part, and when the last message arrives."""
-        active = np.zeros(self._size, dtype=bool)
-        active[played.sender] = active[played.receiver] = True
-        who, group = np.flatnonzero(active), self.recorder.group_of(played.number)
-        ports, pack, unpack, toll = self.loads(played)
-        self.work[:THREAD] += ports
-        self.work[THREAD] += pack + unpack + toll + self._share * active
+        wires, posting = self._wire_seconds(played, cells, far), self._per_message[far] * count
+        out, into = (totals(far * math.prod(shape) + cells[way], wires[way], 2) for way in (0, 1))
+        toll = totals(cells.ravel(), np.tile(posting, 2))[0]
+        if self._occupancy.any():
+            toll += np.tensordot(self._occupancy, np.maximum(out, into), 1)
+        pack, unpack = totals(cells[0], played.pack)[0], totals(cells[1], played.unpack)[0]
+        return Loads(np.concatenate([out, into]), pack, unpack, toll, wires)
 
-        if self._depth == 1:
+    def play(self, played: Played) -> float:
+        """Launches each round, and ends the step before it. Returns when the last message arrives."""
+        starts = np.flatnonzero(changes(played.round))
+        blocks = changes(np.arange(len(starts)) * self._size // _CELLS_AT_ONCE, starts // MESSAGES_AT_ONCE)
+        return max((self._play(played[a:b]) for a, b in pairwise([*starts[blocks], len(played)])), default=0.0)
+
+    def _play(self, played: Played) -> float:
+        opens, ends = changes(played.round), np.stack([played.sender, played.receiver])
+        row, groups = np.cumsum(opens) - 1, self.recorder.groups_of(played.round[opens])
+        loads, far = self.loads(played, row), self._far(played)
+        cells, ports = row * self._size + ends, (far + np.array([[0], [2]])) * self._size + ends
+        active, waits = np.zeros((2, *loads.pack.shape), dtype=bool)
+        active.ravel()[cells] = waits.ravel()[cells[np.stack([played.sender_waits, played.receiver_waits])]] = True
+        local, is_shared = self._share * active, self._pace[far] == 0
+        self.work[:THREAD] += loads.ports.sum(axis=1)
+        self.work[THREAD] += (loads.pack + loads.unpack + loads.toll + local).sum(axis=0)
+
+        packing, (ready, done), clock = np.empty_like(local), np.empty((2, len(played))), self._clock
+        for number, (first, stop) in enumerate(pairwise([*np.flatnonzero(opens).tolist(), len(played)])):
+            who, these = active[number], slice(first, stop)
+            sender, receiver = ends[:, these]
+            if self._depth == 1:
+                self._end_steps(who)
+            listening = self._unpacked[receiver]
+            self._end_steps(waits[number])
+            if not self._pace.all():  # through shared memory, a sender packs only once the receiver's slot is free
+                np.maximum.at(clock, sender[is_shared[these]], listening[is_shared[these]])
+            packing[number] = clock
+            clock += loads.pack[number]
+            posted = np.maximum(clock[sender], listening)
+            clock += local[number]
+            ready[these], done[these] = self._move(posted, ports[:, these], loads.wires[:, these], far[these])
             self._end_steps(who)
-        listening = self._unpacked.copy()
-        self._end_steps(played.waiting)
-        if not self._pace.all():  # through shared memory, a sender packs only once the receiver's slot is free
-            shared = self._pace[self._far(played)] == 0
-            np.maximum.at(self._clock, played.sender[shared], listening[played.receiver[shared]])
-        self._copy(group, PACKING, who, pack[who])
-        posted = self._clock.copy()
-        self._copy(group, COPYING, who, self._share[who])
-        arrival = self._move(played, np.maximum(posted[played.sender], listening[played.receiver]), group, ports)
-        self._end_steps(who)
+            self._start_steps(who, groups[number], loads.toll[number], loads.unpack[number])
+            for end in (sender, receiver):
+                np.maximum.at(self._arrival, end, done[these])
 
-        self._pending[who], self._group[who], self._arrival[who] = True, group, arrival[who]
-        self._toll[who], self._unpack[who] = toll[who], unpack[who]
-        return who, float(arrival.max())
+        everyone, copying = np.arange(self._size), packing + loads.pack
+        self.recorder.add(PACKING, groups[:, None], everyone, packing, copying, loads.pack)
+        self.recorder.add(COPYING, groups[:, None], everyone, copying, copying + local, local)
+        for way, track in enumerate((SENDING, RECEIVING)):
+            start, end = np.full(local.size, np.inf), np.zeros(local.size)
+            np.minimum.at(start, cells[way], ready)
+            np.maximum.at(end, cells[way], done)
+            busy = np.maximum(loads.ports[2 * way : 2 * way + 2].max(axis=0), 1e-12).ravel() * (start < np.inf)
+            self.recorder.add(track, groups[:, None], everyone, start, end, busy)
+        self.recorder.add_messages(played)
+        self._record_unpacks()
+        return float(done.max())
 
     def skip(self, who: Bools, seconds: float) -> None:
         """Moves some processes on in time."""
@@ -188,62 +233,49 @@ class Machine:
     def finish(self, last: Floats, least: Floats | None = None, notes: tuple[str, ...] = ()) -> Simulation:
         """Ends every process with `last` seconds of copies, and no sooner than `least`."""
         everyone, last = np.arange(self._size), last + self._left_over
-        self._end_steps(everyone)
-        self._copy(-1, COPYING, everyone, last)
+        self._end_steps(self._pending)
+        self._record_unpacks()
+        self.recorder.add(COPYING, ints(-1), everyone, self._clock, self._clock + last, last)
+        self._clock += last
         self.work[THREAD] += last
         finish = self._clock if least is None else np.maximum(self._clock, least)
         timeline = self.recorder.timeline(self.processes, self.topology.per_run / 2, notes)
         return Simulation(float(finish.max(initial=0)) + self.topology.per_run, finish, self.work, timeline)
 
-    def _far(self, played: Round) -> Ints:
+    def _far(self, played: Played) -> Ints:
         return ints(self._node[played.sender] != self._node[played.receiver])
 
-    def _wire_seconds(self, played: Round, far: Ints) -> list[Floats]:
-        """Each message's time in its sender's port, and in its receiver's. A port with few peer nodes is slower."""
-        pace, limit, rows = self._pace[far], self.topology.peer_bandwidth, np.flatnonzero(far)
-        if limit is None or not len(rows) or not self._pace[1]:
-            return [played.nbytes * pace] * 2
-        seconds, ends = [], (played.sender[rows], played.receiver[rows])
-        for end, peer in (ends, ends[::-1]):
-            peer_nodes = np.bincount(end[distinct(end, self._node[peer])[1]])
-            pace[rows] = np.maximum(self._pace[1], 1 / (limit * peer_nodes[end]))
-            seconds.append(played.nbytes * pace)
-        return seconds
+    def _wire_seconds(self, played: Played, cells: Ints, far: Ints) -> Floats:
+        """A port with few peer nodes in a round is slower. `cells` numbers each end's round and process."""
+        pace, limit, rows = np.tile(self._pace[far], (2, 1)), self.topology.peer_bandwidth, np.flatnonzero(far)
+        for way, peer in enumerate((played.receiver, played.sender) if limit and len(rows) and self._pace[1] else ()):
+            cell = cells[way, rows]
+            peer_nodes = np.bincount(cell[distinct(cell, self._node[peer[rows]])[1]])
+            pace[way, rows] = np.maximum(self._pace[1], 1 / (peer_nodes[cell] * limit))
+        return played.nbytes * pace
 
-    def _copy(self, group: Ints | int, track: int, who: Ints, seconds: Floats) -> None:
-        if seconds.any():
-            start = self._clock[who]
-            self._clock[who] = end = start + seconds
-            idle = seconds == 0
-            self.recorder.add(group, track, who, np.where(idle, np.inf, start), np.where(idle, 0, end), seconds)
+    def _start_steps(self, who: Bools, group: int, toll: Floats, unpack: Floats) -> None:
+        self._pending |= who
+        for mine, new in ((self._group, group), (self._toll, toll), (self._unpack, unpack), (self._arrival, 0.0)):
+            np.copyto(mine, new, where=who)
 
-    def _end_steps(self, who: Ints) -> None:
-        who = who[self._pending[who]]
-        if len(who):
-            self._clock[who] = np.maximum(self._clock[who] + self._toll[who], self._arrival[who])
-            self._copy(self._group[who], UNPACKING, who, self._unpack[who])
-            self._unpacked[who], self._pending[who] = self._clock[who], False
+    def _end_steps(self, chosen: Bools) -> None:
+        if len(who := (chosen & self._pending).nonzero()[0]):
+            start, unpack = np.maximum(self._clock[who] + self._toll[who], self._arrival[who]), self._unpack[who]
+            self._clock[who] = self._unpacked[who] = end = start + unpack
+            self._pending[who] = False
+            self._unpacks.append((self._group[who], who, start, end, unpack))
 
-    def _move(self, played: Round, posted: Floats, group: int, loads: Floats) -> Floats:
-        """For each process, when the last of its messages arrives."""
-        size, ends = self._size, (played.sender, played.receiver)
-        far = self._far(played)
-        out, into = (far * size + end for end in ends)
-        ready = np.maximum(posted, np.maximum(self._free[0][out], self._free[1][into]))
-        order = np.argsort(ready, kind="stable")
-        outward, inward = (seconds[order] for seconds in self._wire_seconds(played, far))
-        far, ready = far[order], ready[order]
-        sent = _serve(self._free[0], out[order], ready, outward)
-        received = _serve(self._free[1], into[order], ready, inward)
-        done = np.maximum(sent, received) + self._latency[far]
+    def _record_unpacks(self) -> None:
+        if self._unpacks:
+            self.recorder.add(UNPACKING, *map(np.concatenate, zip(*self._unpacks, strict=True)))
+            self._unpacks.clear()
 
-        first, last = np.full((2, size), np.inf), np.zeros((2, size))
-        for direction, track in enumerate((SENDING, RECEIVING)):
-            end = ends[direction][order]
-            np.minimum.at(first[direction], end, ready)
-            np.maximum.at(last[direction], end, done)
-            who = np.flatnonzero(first[direction] < np.inf)
-            busy = np.maximum(loads[2 * direction : 2 * direction + 2, who].max(axis=0), 1e-12)
-            self.recorder.add(group, track, who, first[direction, who], last[direction, who], busy)
-        self.recorder.add_messages(group, played)
-        return last.max(axis=0)
+    def _move(self, posted: Floats, ports: Ints, wires: Floats, far: Ints) -> tuple[Floats, Floats]:
+        """When each message of a round is ready, and when it arrives."""
+        ready = np.maximum(posted, np.maximum(self._free[ports[0]], self._free[ports[1]]))
+        order = ready.argsort(kind="stable")
+        in_order, done = ready[order], np.empty_like(ready)
+        sent, received = (_serve(self._free, ports[way][order], in_order, wires[way][order]) for way in (0, 1))
+        done[order] = np.maximum(sent, received)
+        return ready, done + self._latency[far]

@@ -12,7 +12,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from affinec.analysis.cells import NOTHING, CellMoves, CellStep, ProcessCells, Summand, cells_of, moves_of
-from affinec.analysis.script import Message, ScheduleError, Script, ScriptStep, pair_up
+from affinec.analysis.script import Message, ScheduleError, ScriptStep, pair_up
 from affinec.geometry.columns import Ints, ints, order_by
 from affinec.ir.schedule import Columns
 from affinec.schedule.program import ProgramIR
@@ -128,7 +128,7 @@ def replay(program: ProgramIR, moves: Mapping[int, CellMoves] | None = None) -> 
     cells = cells_of(program)
     moves = moves_of(program, cells) if moves is None else moves
     depth = program.transfer_schedule.depth
-    pair_up({process: Script(list(map(_script_step, mine.steps))) for process, mine in moves.items()}, depth)
+    pair_up({process: list(map(_script_step, mine.steps)) for process, mine in moves.items()}, depth)
     processes = {process: _Process(process, each) for process, each in cells.items()}
     rounds: dict[int, list[tuple[int, int, CellStep]]] = defaultdict(list)
     for process, mine in moves.items():

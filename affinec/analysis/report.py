@@ -1,5 +1,6 @@
 """What a transfer costs, before it runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -142,11 +143,11 @@ def _scale_notes(program: ProgramIR) -> tuple[str, ...]:
 
 
 @within_memory("pricing")
-def costs_of(program: ProgramIR, topology: Topology, changed: float | None = None) -> Costs:
+def costs_of(program: ProgramIR, topology: Topology, changed: float | None, progress: Callable[[float], None]) -> Costs:
     schedule, overview, per_node = program.transfer_schedule, program.overview, topology.processes_per_node
     links, routes, named = schedule.links, schedule.routes, ints(schedule.processes)
 
-    outcome, rounds, staging, direct, notes = estimate(program, topology)
+    outcome, rounds, staging, direct, notes = estimate(program, topology, progress)
     demand = find_flows(schedule.batches, program.size, None)
     bound = lower_bound(program, demand, topology)
     ends = (links.sender, links.receiver)

@@ -27,20 +27,16 @@ class Message(NamedTuple):
 
     peer: int
     nbytes: int
-    staging: float = 0.0  # seconds to pack it, or to unpack it
 
 
 class ScriptStep(NamedTuple):
     round: int
-    sends: Sequence[Message] = ()
-    receives: Sequence[Message] = ()
+    sends: list[Message]
+    receives: list[Message]
     waits: bool = False  # it is packed only once the step before has been unpacked
 
 
-class Script(NamedTuple):
-    steps: Sequence[ScriptStep]
-    local: float = 0.0  # seconds of copies that are spread over the steps
-    last: float = 0.0  # seconds of copies after the last step
+Script = Sequence[ScriptStep]
 
 
 class Pairing(NamedTuple):
@@ -58,7 +54,7 @@ def pair_up(scripts: Mapping[int, Script], depth: int) -> list[Pairing]:
     """The messages of a sound schedule. Raises `ScheduleError` for any other."""
     links: dict[tuple[int, int], tuple[list[tuple[int, Message]], ...]] = defaultdict(lambda: ([], []))
     for process, script in scripts.items():
-        for number, step in enumerate(script.steps):
+        for number, step in enumerate(script):
             for message in step.sends:
                 links[process, message.peer][0].append((number, message))
             for message in step.receives:
@@ -87,11 +83,11 @@ def pair_up(scripts: Mapping[int, Script], depth: int) -> list[Pairing]:
 def _disorder(scripts: Mapping[int, Script], pairings: Sequence[Pairing]) -> str:
     """What breaks the order of rounds, if anything. In order, the earliest unfinished round can always finish."""
     for process, script in scripts.items():
-        for before, after in pairwise(script.steps):
+        for before, after in pairwise(script):
             if before.round >= after.round:
                 return f"process {process} has round {after.round} after round {before.round}"
     for sender, receiver, sent_in, received_in, _, _ in pairings:
-        sent, received = scripts[sender].steps[sent_in].round, scripts[receiver].steps[received_in].round
+        sent, received = scripts[sender][sent_in].round, scripts[receiver][received_in].round
         if sent != received:
             return f"process {sender} sends in round {sent} what process {receiver} receives in round {received}"
     return ""
@@ -102,7 +98,7 @@ def _find_deadlock(scripts: Mapping[int, Script], pairings: Sequence[Pairing], d
     # By process and step: the peer, the step of its own that it must have reached to post its end, and our verb.
     needs: dict[tuple[int, int], list[tuple[int, int, str]]] = defaultdict(list)
     for sender, receiver, sent_in, received_in, _, _ in pairings:
-        ahead = 0 if scripts[sender].steps[sent_in].waits else depth - 1
+        ahead = 0 if scripts[sender][sent_in].waits else depth - 1
         needs[sender, sent_in].append((receiver, received_in - depth + 1, "send to"))
         needs[receiver, received_in].append((sender, sent_in - ahead, "receive from"))
 
@@ -111,7 +107,7 @@ def _find_deadlock(scripts: Mapping[int, Script], pairings: Sequence[Pairing], d
     def unmet(process: int) -> tuple[int, int, str] | None:
         return next((need for need in needs[process, at[process]] if at[need[0]] < need[1]), None)
 
-    while free := [process for process in scripts if at[process] < len(scripts[process].steps) and not unmet(process)]:
+    while free := [process for process in scripts if at[process] < len(scripts[process]) and not unmet(process)]:
         at.update({process: at[process] + 1 for process in free})
     blocked = {process: need for process in scripts if (need := unmet(process))}
     if not blocked:

@@ -1,53 +1,71 @@
 """Simulates a schedule that is written out process by process."""
 
-from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from affinec.analysis.machine import Machine, Recorder, Round, Simulation
+from affinec.analysis.machine import Machine, Played, Recorder, Simulation
 from affinec.analysis.script import Message, Script, ScriptStep, pair_up
-from affinec.geometry.columns import Floats, ints, rows_of
+from affinec.geometry.columns import Bools, Floats, Ints, changes, ints, order_by, rows_of
+from affinec.ir.schedule import Columns
 from affinec.ir.topology import Topology
 from affinec.schedule.expand.process import RECEIVE, SEND
-from affinec.schedule.expand.steps import Steps
 
 
-def script_of(steps: Steps, staging: Floats, local: float, last: float) -> Script:
-    """`staging` is the seconds to pack or unpack each message of `steps`."""
-    ends: dict[tuple[int, int], list[Message]] = defaultdict(list)
-    for step, direction, *message in rows_of(steps.step, steps.direction, steps.peer, steps.nbytes, staging):
-        ends[step, direction].append(Message(*message))
-    rows = enumerate(rows_of(steps.rounds, steps.waits))
-    script = [ScriptStep(number, ends[step, SEND], ends[step, RECEIVE], waits) for step, (number, waits) in rows]
-    return Script(script, local, last)
+@dataclass(frozen=True, eq=False)
+class MessageEnds(Columns):
+    """The sends and the receives of some processes. One process's are in order for each peer and direction."""
+
+    process: Ints
+    step: Ints
+    round: Ints  # of that step, as is the next
+    waits: Bools
+    direction: Ints
+    peer: Ints
+    nbytes: Ints
+    staging: Floats  # seconds to pack it, or to unpack it
 
 
-def simulate(scripts: Mapping[int, Script], topology: Topology, depth: int = 2) -> Simulation:
-    """Plays every process's steps in their order, with `depth` of them in flight.
+def _scripts(ends: MessageEnds) -> Mapping[int, Script]:
+    steps: dict[int, dict[int, ScriptStep]] = {}
+    for process, step, number, waits, direction, peer, nbytes, _ in rows_of(*ends.columns().values()):
+        own = steps.setdefault(process, {}).setdefault(step, ScriptStep(number, [], [], waits))
+        (own.sends if direction == SEND else own.receives).append(Message(peer, nbytes))
+    return {process: [own[step] for step in sorted(own)] for process, own in steps.items()}
+
+
+def _paired(ends: MessageEnds, depth: int) -> tuple[MessageEnds, MessageEnds]:
+    """Both ends of each message, by round, sender and receiver. Where they disagree, `pair_up` says how."""
+    sends, receives = (ends[ends.direction == direction] for direction in (SEND, RECEIVE))
+    sends = sends[order_by(sends.round, sends.process, sends.peer)]
+    receives = receives[order_by(receives.round, receives.peer, receives.process)]
+    sent, received = (
+        (sends.round, sends.process, sends.peer, sends.nbytes),
+        (receives.round, receives.peer, receives.process, receives.nbytes),
+    )
+    in_order = np.array_equal(order_by(ends.process, ends.step), order_by(ends.process, ends.round))
+    if not in_order or not all(map(np.array_equal, sent, received)):
+        pair_up(_scripts(ends), depth)
+    return sends, receives
+
+
+def simulate(
+    ends: MessageEnds, processes: Ints, local: Floats, last: Floats, topology: Topology, depth: int
+) -> Simulation:
+    """Plays every process's steps in their order, with `depth` of them in flight. `local` and `last` are by process.
 
     Raises `ScheduleError` if the two ends of a message disagree, and `DeadlockError` for a cycle of waiting processes.
     """
-    pairings = pair_up(scripts, depth)
-    processes = sorted(scripts)
-    place = {process: index for index, process in enumerate(processes)}
-    rounds: dict[int, list[tuple[int, int, int, float, float]]] = defaultdict(list)
-    for sender, receiver, step, _, send, receive in pairings:
-        row = place[sender], place[receiver], send.nbytes, send.staging, receive.staging
-        rounds[scripts[sender].steps[step].round].append(row)
-    waiting: dict[int, list[int]] = defaultdict(list)
-    counts = np.zeros(len(processes), np.int64)
-    for process, script in scripts.items():
-        for each in script.steps:
-            counts[place[process]] += bool(each.sends or each.receives)
-            if each.waits:
-                waiting[each.round].append(place[process])
-
-    numbers = sorted(rounds)
-    recorder = Recorder(len(processes), numbers, len(pairings))
-    local, last = np.array([scripts[process][1:] for process in processes], np.float64).reshape(-1, 2).T
-    machine = Machine(topology, ints(processes), depth, local, counts, recorder)
-    for number in numbers:
-        senders, receivers, nbytes, pack, unpack = map(np.array, zip(*sorted(rounds[number]), strict=True))
-        machine.play(Round(number, senders, receivers, nbytes, pack, unpack, ints(waiting[number])))
+    sends, receives = _paired(ends, depth)
+    sender, receiver = np.searchsorted(processes, [sends.process, sends.peer])
+    steps = np.zeros_like(processes)
+    np.maximum.at(steps, np.searchsorted(processes, ends.process), ends.step + 1)
+    recorder = Recorder(len(processes), sends.round[changes(sends.round)].tolist(), len(sends))
+    machine = Machine(topology, ints(processes), depth, local, steps, recorder)
+    machine.play(
+        Played(
+            sends.round, sender, receiver, sends.nbytes, sends.staging, receives.staging, sends.waits, receives.waits
+        )
+    )
     return machine.finish(last)

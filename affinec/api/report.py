@@ -1,5 +1,7 @@
 """Pricing, as users call it."""
 
+from collections.abc import Callable
+
 from affinec.analysis.deltas import share_of
 from affinec.analysis.page import page_of
 from affinec.analysis.report import Costs, costs_of
@@ -19,11 +21,16 @@ class Report(Costs):
 
 
 def inspect(
-    program: Program | Spec | Plan, topology: Topology | None = None, *, changed: float | str | None = None
+    program: Program | Spec | Plan,
+    topology: Topology | None = None,
+    *,
+    changed: float | str | None = None,
+    progress: Callable[[float], None] | None = None,
 ) -> Report:
     """Prices a program as it is, on `topology` or else on the one that it was made for. A spec is compiled first.
 
     With `changed`, a share such as 0.01 or "1%", the report's `delta` prices a delta run too.
+    `progress` is called now and then with the share of the simulation that is done.
     """
     share = None if changed is None else share_of(changed)
     if not isinstance(program, Program | Spec | Plan):
@@ -32,4 +39,4 @@ def inspect(
         raise AffinecError(f"topology must be a Topology, not {type(topology).__name__}", help="see Topology.load")
     if not isinstance(program, Program):
         program = compile(program, topology=topology)
-    return Report(**vars(costs_of(program, topology or program.topology, share)))
+    return Report(**vars(costs_of(program, topology or program.topology, share, progress or (lambda done: None))))

@@ -8,6 +8,7 @@ import typer
 import affinec
 from affinec.analysis.units import counted
 from affinec.cli.options import ConfigFile, Defines, config_of, params_of
+from affinec.cli.progress import working
 from affinec.errors import SpecError, printable
 from affinec.files.text import read_text
 
@@ -23,12 +24,15 @@ def command(
 ) -> None:
     """Check that every buffer is filled exactly once, and that the source covers the target."""
     params, model, text = params_of(defines), config_of(config), read_text(spec, SpecError)
-    loaded = affinec.parse(text, params, str(spec), config=model)
-    affinec.plan_transfers(source=loaded.source, target=loaded.target)
+    with working("checking"):
+        loaded = affinec.parse(text, params, str(spec), config=model)
+        affinec.plan_transfers(source=loaded.source, target=loaded.target)
     ends = " -> ".join(f"{layout.name} ({counted(layout.size, 'rank')})" for layout in (loaded.source, loaded.target))
     tensors = sum(not tensor.derived for tensor in loaded.source.tensors.values())
     print(printable(f"ok: {ends}, {counted(tensors, 'tensor')}"))
     if symbolic:
         from affinec.layouts.dsl.formulas import report
 
-        print("\n".join(map(printable, report(text, params, str(spec), model))))
+        with working("finding formulas"):
+            lines = list(report(text, params, str(spec), model))
+        print("\n".join(map(printable, lines)))

@@ -18,6 +18,7 @@ from affinec.cli.options import (
     params_of,
     topology_of,
 )
+from affinec.cli.progress import working
 from affinec.errors import printable
 from affinec.files.paths import refuse_to_replace
 
@@ -42,10 +43,11 @@ def command(
     if output is None and emit is None:
         raise typer.BadParameter("say where to write the program, or what to --emit", param_hint="-o")
     refuse_to_replace(output, spec, topology, config)
-    loaded = affinec.load(spec, params_of(defines), config=config)
-    program = affinec.compile(loaded, budget=budget_of(per_peer, total), topology=topology_of(topology))
-    if output is not None:
-        program.save(output)
+    with working("compiling"):
+        loaded = affinec.load(spec, params_of(defines), config=config)
+        program = affinec.compile(loaded, budget=budget_of(per_peer, total), topology=topology_of(topology))
+        if output is not None:
+            program.save(output)
     if emit is None:
         print(printable(f"wrote {output}: {program.source.name} -> {program.target.name} on {program.size} processes"))
         return

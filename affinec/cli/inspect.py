@@ -12,6 +12,7 @@ import typer
 import affinec
 from affinec.cli.options import ConfigFile, Defines, PerPeer, TopologyFile, Total, topology_of
 from affinec.cli.programs import program_of
+from affinec.cli.progress import working
 from affinec.errors import printable
 from affinec.files.paths import refuse_to_replace, write_whole
 
@@ -76,12 +77,15 @@ def command(
     if replay:
         from affinec.analysis.replay import replay as prove
 
-        print(f"replay: {prove(program):,} target elements, each written once from the right origin", file=sys.stderr)
-    report = affinec.inspect(program, priced_on, changed=changed)
-    if trace:
-        write_whole(trace, json.dumps(report.trace(), separators=(",", ":")))
-    if html:
-        write_whole(html, report.html())
+        with working("replaying"):
+            elements = prove(program)
+        print(f"replay: {elements:,} target elements, each written once from the right origin", file=sys.stderr)
+    with working("simulating") as progress:
+        report = affinec.inspect(program, priced_on, changed=changed, progress=progress)
+        if trace:
+            write_whole(trace, json.dumps(report.trace(), separators=(",", ":")))
+        if html:
+            write_whole(html, report.html())
     if as_json:
         print(json.dumps(report.to_json(), indent=2))
     else:

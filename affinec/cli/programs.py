@@ -9,6 +9,7 @@ import typer
 
 import affinec
 from affinec.cli.options import budget_of, params_of, topology_of
+from affinec.cli.progress import working
 
 if TYPE_CHECKING:
     from affinec.api.program import Program
@@ -27,9 +28,9 @@ def program_of(
 
     if not is_program(path):
         params, topology = params_of(defines), topology_of(topology_path)
-        return affinec.compile(
-            affinec.load(path, params, config=config), budget=budget_of(per_peer, total), topology=topology
-        )
+        with working("compiling"):
+            spec = affinec.load(path, params, config=config)
+            return affinec.compile(spec, budget=budget_of(per_peer, total), topology=topology)
     for option, value in (
         ("-D", defines),
         ("--config", config),

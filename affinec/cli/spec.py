@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from affinec.cli.progress import working
 from affinec.errors import AffinecError
 from affinec.files.paths import local_path
 
@@ -32,7 +33,7 @@ def command(
         tensors = {name: tensors[name] for name in sorted(tensors, key=_counting)}
     config = read_config(model) if tensors is None or (model / CONFIG).exists() else {}
     text = spec_text(config, *presets, tensors, dtype)
-    with hiding_preset_lines():
+    with working("checking"), hiding_preset_lines():
         parse(text)  # a size that cannot work is better refused than printed
     if unpack is None:
         print(text, end="")

@@ -1,13 +1,14 @@
 import random
-from collections import defaultdict
+from collections import defaultdict, namedtuple
 
 import numpy as np
 import pytest
 
 import affinec
-from affinec.analysis import estimate, stream
-from affinec.analysis.script import DeadlockError, Message, ScheduleError, Script, ScriptStep
-from affinec.analysis.simulate import simulate
+from affinec.analysis import estimate, machine, stream
+from affinec.analysis import simulate as simulator
+from affinec.analysis.script import DeadlockError, ScheduleError
+from affinec.geometry.columns import rows_of
 from affinec.ir.topology import Link
 from affinec.schedule.expand.process import SEND
 from affinec.schedule.expand.steps import steps_of
@@ -15,6 +16,28 @@ from tests.analysis.support import HALVES, llama, random_program, random_topolog
 
 # 100 bytes take 1 s within a node and 10 s between nodes.
 CLUSTER = affinec.Topology(4, Link(100, 0.25), Link(10, 0.5))
+
+
+Message = namedtuple("Message", "peer nbytes staging", defaults=[0.0])
+ScriptStep = namedtuple("ScriptStep", "round sends receives waits", defaults=[(), (), False])
+Script = namedtuple("Script", "steps local last", defaults=[0.0, 0.0])
+
+
+def simulate(scripts, topology, depth=2):
+    rows = [
+        (process, number, step.round, step.waits, direction, *message)
+        for process, script in scripts.items()
+        for number, step in enumerate(script.steps)
+        for direction, messages in enumerate((step.sends, step.receives))
+        for message in messages
+    ]
+    ends = (
+        simulator.MessageEnds(*map(np.array, zip(*rows, strict=True)))
+        if rows
+        else simulator.MessageEnds.concatenate([])
+    )
+    local, last = np.array([scripts[process][1:] for process in sorted(scripts)], float).T
+    return simulator.simulate(ends, np.array(sorted(scripts)), local, last, topology, depth)
 
 
 def pipe(count, pack=0.0, unpack=0.0, waits=False, receiver=1):
@@ -170,8 +193,9 @@ def slow_finishes(scripts, topology, depth):
     return [finishes[p] for p in sorted(scripts)]
 
 
-def test_against_a_walk_of_each_process():
+def test_against_a_walk_of_each_process(monkeypatch):
     for seed in range(200):
+        monkeypatch.setattr(machine, "_CELLS_AT_ONCE", 6 * (1 + seed % 9))
         scripts, topology, depth = random_scripts(random.Random(seed)), random_topology(seed), 1 + seed % 2
         assert simulate(scripts, topology, depth).finish == pytest.approx(slow_finishes(scripts, topology, depth)), seed
 
@@ -218,8 +242,9 @@ def test_shuffled_steps_deadlock_just_when_a_slow_check_says_so():
     assert verdicts == {None, ScheduleError, DeadlockError}
 
 
-def test_rounds_made_from_the_links_are_those_of_the_processes():
+def test_rounds_made_from_the_links_are_those_of_the_processes(monkeypatch):
     for seed in range(80):
+        monkeypatch.setattr(stream, "MESSAGES_AT_ONCE", 1 + seed * 7)
         program = random_program(seed)
         listed = []
         for process in program.transfer_schedule.processes:
@@ -232,12 +257,12 @@ def test_rounds_made_from_the_links_are_those_of_the_processes():
         for each in stream._RoundMaker(program, np.zeros((2, len(program.transfer_schedule.links)))).between(
             0, stream.round_span(program)
         ):
-            made += [(each.number, names[a], names[b], n) for a, b, n in zip(*each[1:4], strict=True)]
+            made += [(at, names[a], names[b], n) for at, a, b, n, *_ in rows_of(*each.columns().values())]
         assert made == sorted(listed), seed
 
 
 @pytest.mark.parametrize(
-    ("replicas", "per_peer", "total"), [(4, 1 << 23, 1 << 28), (4, 1 << 15, 1 << 28), (1, 4096, 8192)]
+    ("replicas", "per_peer", "total"), [(4, 1 << 17, 1 << 28), (4, 1 << 15, 1 << 28), (1, 4096, 8192)]
 )
 def test_less_detail_gives_about_the_same_time(monkeypatch, replicas, per_peer, total):
     size = (2, 1024, 2048, 256, 2048) if replicas > 1 else (1, 256, 512, 128, 1024)
