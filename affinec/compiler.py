@@ -46,12 +46,12 @@ def run_passes(
     demand = find_flows(batches, max(processes, default=-1) + 1, element_size)
     # Merged relays: only in a very large transfer, let one relay pass on many flows.
     merged = merge_relays(demand, topology)
-    # Copies: send the other flows that are not sums directly or through relays. senders.py picks each holder.
-    hops, waves = route_copies(demand, merged.other_flows, merged.stripes, topology)
+    # Copies: send the other flows that are not sums directly or round rings of relays. senders.py picks holders.
+    hops, waves = route_copies(demand, merged.other_flows, merged.stripes, budget, topology)
     # Sums: choose which group of addends is read, and which receivers add it up.
     sums = route_sums(demand, topology)
     # Waves: slice the hops so that relays form a pipeline. Rounds (links.py): fit the messages to the budget.
-    timing = cut_into_waves(demand, [hops, sums], merged.stripes, waves, budget)
+    timing = cut_into_waves(demand, [hops, sums], merged.stripes, waves, budget, topology.processes_per_node)
     if timing is None:
         # The budget cannot hold one element of every hop at once, which sums need. So the hops go one after another.
         timing = one_at_a_time(demand, [hops, route_sums(demand, topology, always_share=True)], budget)

@@ -25,13 +25,16 @@ def ceildiv(a: Any, b: Any) -> Any:
 
 def bounds_of(counts: ArrayLike) -> Ints:
     """Where each of some consecutive runs starts, and where the last one ends."""
-    return np.concatenate(([0], np.cumsum(counts, dtype=np.int64)))
+    counts = np.ravel(counts)
+    bounds = np.zeros(len(counts) + 1, np.int64)
+    counts.cumsum(dtype=np.int64, out=bounds[1:])
+    return bounds
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:
     """Repeats row i `counts[i]` times. Returns the row and the repeat's number: [2, 1] gives [0, 0, 1], [0, 1, 0]."""
-    rows = np.repeat(np.arange(len(counts)), counts)
-    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    rows = np.arange(len(counts)).repeat(counts)
+    return rows, np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
 
 
 def gather_runs(bounds: Ints, runs: Ints) -> tuple[Ints, Ints]:

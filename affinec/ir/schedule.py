@@ -12,10 +12,10 @@ Rounds are numbered alike on all processes, and both ends of a message put it in
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Self
+from functools import cache, cached_property
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +25,8 @@ from affinec.geometry.columns import Bools, Ints, ceildiv, ints
 from affinec.ir.budget import StagingBudget, TransferEndpoints
 from affinec.ir.layout import LayoutIR, Spread
 from affinec.ir.plan import Batch, Plan, Storage
+
+_names: Callable[[Any], list[str]] = cache(lambda table: [item.name for item in fields(table)])
 
 
 class Columns:
@@ -37,20 +39,19 @@ class Columns:
         return cls(**{name: array.flatten() for name, array in zip(columns, arrays, strict=True)})
 
     def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))  # type: ignore[arg-type]
+        return len(getattr(self, _names(type(self))[0]))
 
     def __getitem__(self, rows: Ints | Bools | slice) -> Self:
         if not isinstance(rows, slice) and rows.dtype == bool:
             rows = np.flatnonzero(rows)
-        return type(self)(**{name: column[rows] for name, column in self.columns().items()})
+        return type(self)(*[getattr(self, name)[rows] for name in _names(type(self))])
 
     def columns(self) -> dict[str, Ints]:
-        return {item.name: getattr(self, item.name) for item in fields(self)}  # type: ignore[arg-type]
+        return {name: getattr(self, name) for name in _names(type(self))}
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        names = [item.name for item in fields(cls)]  # type: ignore[arg-type]
-        filled = [part for part in parts if len(part)]
+        names, filled = _names(cls), [part for part in parts if len(part)]
         if len(filled) == 1:
             return filled[0]
         return cls(**{name: np.concatenate([getattr(part, name) for part in filled] or [ints([])]) for name in names})
@@ -76,13 +77,6 @@ class PlacedBatch:
     mesh: tuple[tuple[str, int], ...]  # the source's
     source: Placement
     target: Placement
-
-    def variants_of(self, process: int) -> list[int]:
-        """The process's variant of each use, or -1."""
-        ranks = self.source.rank_of.get(process), self.target.rank_of.get(process)
-        sources = self.batch.template.sources
-        found = (spread.variant_of(ranks[use >= sources]) for use, spread in enumerate(self.spreads))
-        return [-1 if variant is None else variant for variant in found]
 
 
 def _placement(layout: LayoutIR, side: str, endpoints: TransferEndpoints) -> Placement:

@@ -1,24 +1,29 @@
 """Decides how the flows that are not sums reach their receivers: all straight from a holder, or all through relays."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
 from affinec.errors import LimitError
-from affinec.geometry.columns import Ints, bounds_of, changes, distinct, gather_runs, groups_of, ints, order_by, sum_by
+from affinec.geometry.columns import Ints, bounds_of, distinct, gather_runs, groups_of, ints, order_by, sum_by
 from affinec.geometry.meter import check_memory
+from affinec.ir.budget import StagingBudget
 from affinec.ir.schedule import Hops, Routes
 from affinec.ir.topology import Topology
 from affinec.schedule.flows import Demand
+from affinec.schedule.rings import Ring
 from affinec.schedule.senders import Requests, choose_senders, split_by_shares
 from affinec.schedule.waves import Stripes, best_waves
 
 MAX_ROUTES = 100_000_000
+_GOOD_STRIPE = 64 << 20  # bytes
+_RELAY_SHARE = 0.97  # of the direct time, which relays must beat: the estimate is too rough to tell smaller gains
 _ROUTE_MEMORY, _FLOW_MEMORY = 150, 250  # the least bytes that compiling takes for each
 
 
-def route_copies(demand: Demand, flows: Ints, merged: Stripes, topology: Topology) -> tuple[Hops, int]:
+def route_copies(
+    demand: Demand, flows: Ints, merged: Stripes, budget: StagingBudget, topology: Topology
+) -> tuple[Hops, int]:
     """The merged relays, then the flows sent directly or relayed, whichever is faster; and the best number of waves."""
     count = demand.least_routes()[np.append(flows, np.flatnonzero(demand.is_sum))].sum()
     if count > MAX_ROUTES:
@@ -27,12 +32,12 @@ def route_copies(demand: Demand, flows: Ints, merged: Stripes, topology: Topolog
 
     ways = [_direct(demand, flows, topology.processes_per_node)]
     if demand.size > topology.processes_per_node:
-        ways += filter(None, [_relayed(demand, flows, topology)])
+        ways += filter(None, [_relayed(demand, flows, topology.processes_per_node)])
     if len(ways) == 1 and not len(merged):
         return ways[0], 1
     ways = [Hops.concatenate([merged, hops]) for hops in ways]
-    seconds, waves = zip(*(best_waves(demand, hops, merged, topology) for hops in ways), strict=True)
-    best = seconds.index(min(seconds))
+    seconds, waves = zip(*(best_waves(demand, hops, merged, budget, topology) for hops in ways), strict=True)
+    best = -1 if seconds[-1] < _RELAY_SHARE * seconds[0] else 0
     return ways[best], waves[best]
 
 
@@ -57,18 +62,12 @@ def _home_nodes(demand: Demand, flows: Ints, per_node: int) -> tuple[list[frozen
     return list(homes), home_of[pair]
 
 
-def _relayed(demand: Demand, flows: Ints, topology: Topology) -> Hops | None:
-    """Every byte enters a node once, spreads inside it and goes on to the next node. None if no byte would be relayed.
-
-    Flows are cut into *stripes*, and each stripe enters a node through another receiver, so all their links work.
-    """
-    per_node = topology.processes_per_node
-    # Where one peer node cannot fill a process's link, a chain that runs both ways gives it two.
-    both_ways = (topology.peer_bandwidth or math.inf) < topology.inter_node.bandwidth
+def _relayed(demand: Demand, flows: Ints, per_node: int) -> Hops | None:
+    """Every byte enters a node once, spreads inside it and goes on to the next node. None if none would be relayed."""
     homes, home_of = _home_nodes(demand, flows, per_node)
     order = order_by(demand.receivers[flows], home_of)
-    requests, tree_of, trees = [], [], [np.zeros((3, 0), np.int64)]  # tree 0 passes nothing on
-    for rows in groups_of(order, demand.receivers[flows[order]], home_of[order]):
+    requests, tree_of, edges, tree_sizes = [], [], [np.zeros((3, 0), np.int64)], [0]  # tree 0 passes nothing on
+    for number, rows in enumerate(groups_of(order, demand.receivers[flows[order]], home_of[order])):
         group, home = flows[rows], homes[home_of[rows[0]]]
         receivers = demand.receivers_of(group[0])
         # A node that holds the flow serves its own receivers directly.
@@ -76,50 +75,25 @@ def _relayed(demand: Demand, flows: Ints, topology: Topology) -> Hops | None:
         requests.append(_whole_flows(demand, group[:, None], receivers[near]))
         tree_of.append(np.zeros(len(requests[-1]), np.int64))
         if not near.all():
-            roots, new_trees = relay_trees(receivers[~near], per_node, max(home, default=-1), both_ways)
+            # With more stripes than holders, or very small ones, messages would only get smaller.
+            nbytes = int(demand.flows.elements[group] @ demand.sent_widths(group))
+            wanted = min(int(demand.end_sizes[demand.holders[group]].sum()), 1 + nbytes // _GOOD_STRIPE)
+            ring = Ring(receivers[~near], per_node)
+            roots, trees = ring.trees(*ring.stripes(wanted, max(home, default=-1), turn=number))
             _, stripe, parts = split_by_shares(demand, _whole_flows(demand, group, roots[0]), np.ones(len(roots)))
             requests.append(replace(parts, receiver=roots[stripe]))
-            tree_of.append(len(trees) + stripe)
-            trees += new_trees
-    edges = np.concatenate(trees, axis=1)
-    if not edges.size:
+            tree_of.append(len(tree_sizes) + stripe)
+            edges.append(trees.reshape(3, -1))
+            tree_sizes += [trees.shape[2]] * len(roots)
+    if not any(tree_sizes):
         return None
 
     # Whatever a root gets from a holder goes on along every edge of its tree.
     rows, first_hops = choose_senders(demand, Requests.concatenate(requests), per_node)
-    root, edge = gather_runs(bounds_of([tree.shape[1] for tree in trees]), np.concatenate(tree_of)[rows])
-    sender, receiver, before = edges[:, edge]
+    root, edge = gather_runs(bounds_of(tree_sizes), np.concatenate(tree_of)[rows])
+    sender, receiver, before = np.concatenate(edges, axis=1)[:, edge]
     forwards = replace(first_hops[root], sender=sender, receiver=receiver, is_forward=before > 0, hops_before=before)
     return Hops.concatenate([first_hops, forwards])
-
-
-def relay_trees(receivers: Ints, per_node: int, after_node: int, both_ways: bool = False) -> tuple[Ints, list[Ints]]:
-    """For each stripe, the receiver that gets it first, and its tree as rows of sender, receiver and hop number.
-
-    The nodes form a chain, which starts with the first one past `after_node` and wraps round. With `both_ways` there
-    are twice the stripes, and every other one goes along the chain backwards.
-    """
-    receivers = receivers[np.argsort(receivers // per_node <= after_node, kind="stable")]
-    chains = [_trees_along(receivers, per_node)]
-    if both_ways and receivers[0] // per_node != receivers[-1] // per_node:
-        chains.append(_trees_along(receivers[::-1], per_node))
-    stripes = [stripe for side_by_side in zip(*chains, strict=True) for stripe in side_by_side]
-    return ints([root for root, _ in stripes]), [tree for _, tree in stripes]
-
-
-def _trees_along(receivers: Ints, per_node: int) -> list[tuple[int, Ints]]:
-    """The root and the tree of each stripe, for a chain that passes the receivers' nodes in the given order."""
-    new_node = changes(receivers // per_node)
-    place, starts = np.cumsum(new_node) - 1, np.flatnonzero(new_node)
-    counts = np.diff(starts, append=len(receivers))
-    entries = [receivers[starts + stripe % counts] for stripe in range(counts.max())]
-    trees = []
-    for entry in entries:
-        # A node's entry is fed by that of the node before, and it feeds the rest of its own node.
-        # So `parent` is the place of the feeding node: one less for an entry, and -1 for the very first.
-        parent = place - (receivers == entry[place])
-        trees.append((int(entry[0]), np.stack([entry[parent], receivers, parent + 1])[:, parent >= 0]))
-    return trees
 
 
 def local_copy_bytes(demand: Demand, routes: Routes) -> Ints:

@@ -84,7 +84,7 @@ def whole_messages(traffic: Traffic) -> Links:
     return Links(pairs.sender, pairs.receiver, pairs.peak, zeros + 1, zeros + 1, zeros, zeros)
 
 
-def assign_rounds(traffic: Traffic, budget: StagingBudget, unit: int) -> tuple[Links, int, int]:
+def assign_rounds(traffic: Traffic, budget: StagingBudget, unit: int, per_node: int) -> tuple[Links, int, int]:
     """The links, the rounds of a wave, and how many may be in flight. No message may split `unit` bytes."""
     pairs = _link_totals(traffic)
     depth = 2 if budget.bytes_per_peer >= 2 * unit and budget.total_bytes >= 4 * unit else 1
@@ -109,6 +109,11 @@ def assign_rounds(traffic: Traffic, budget: StagingBudget, unit: int) -> tuple[L
             total = (pairs.sender + pairs.receiver) % len(pairs.load(shift))
             first_round, rounds_used = distinct(total, pairs.sender < pairs.receiver)
             period = np.full_like(first_round, len(rounds_used))
+    else:
+        # Links between nodes send less in every round, rather than take turns: one peer node may not fill a port.
+        even = ceildiv(pairs.peak, ceildiv(pairs.peak, size).max(initial=1) * 16 * unit) * 16 * unit
+        paced = (pairs.crosses_nodes(per_node) == 1) & (even >= _GOOD_MESSAGE // 2)
+        size = np.where(paced, np.minimum(size, even), size)
 
     messages = ceildiv(pairs.peak, size)
     cycle = int(period.max(initial=1))
@@ -121,6 +126,11 @@ def assign_rounds(traffic: Traffic, budget: StagingBudget, unit: int) -> tuple[L
     per_wave = ceildiv(int(rounds), cycle) * cycle
     stagger = _scattered(shift // period, per_wave // period)
     return Links(pairs.sender, pairs.receiver, size, messages, period, first_round, stagger), per_wave, depth
+
+
+def most_peers(budget: StagingBudget) -> int:
+    """The most links of a process that can all have a good message in every round."""
+    return max(_LEAST_PEERS // 2, budget.total_bytes // (4 * _GOOD_MESSAGE))
 
 
 def _scattered(numbers: Ints, length: Ints) -> Ints:

@@ -12,8 +12,8 @@ import numpy as np
 from affinec.geometry.columns import Ints, bounds_of, groups_of, ints
 from affinec.ir.schedule import Hops
 from affinec.ir.topology import Topology
-from affinec.schedule.copies import relay_trees
 from affinec.schedule.flows import Demand
+from affinec.schedule.rings import Ring
 from affinec.schedule.senders import Requests, choose_senders
 from affinec.schedule.waves import Stripes
 
@@ -62,7 +62,8 @@ def _stripes_of(demand: Demand, flows: Ints, per_node: int, earlier: int) -> lis
     There are none if some stripe could only begin at one of its own holders, which would have to send to itself.
     """
     receivers, bounds = demand.receivers_of(flows[0]), bounds_of(demand.flows.elements[flows])
-    count, stripes = int(np.bincount(receivers // per_node).max()), []
+    ring, stripes = Ring(receivers, per_node), []
+    count = 2 * ring.width  # from two nodes that lie opposite
     for number in range(count):
         start, stop = int(bounds[-1]) * number // count, int(bounds[-1]) * (number + 1) // count
         if start == stop:
@@ -72,11 +73,11 @@ def _stripes_of(demand: Demand, flows: Ints, per_node: int, earlier: int) -> lis
         edges = np.union1d(bounds[(start < bounds) & (bounds < stop)], [start, first_sent, stop])
         row = np.searchsorted(bounds, edges[:-1], side="right") - 1
         holders = [process for end in np.unique(demand.holders[flows[row]]) for process in demand.ends[end].processes]
-        free_nodes = np.setdiff1d(receivers // per_node, np.intersect1d(holders, receivers) // per_node)
-        if not len(free_nodes):
+        free = np.flatnonzero(~np.isin(ring.nodes, np.intersect1d(holders, receivers) // per_node))
+        if not len(free):
             return []
-        roots, trees = relay_trees(receivers, per_node, int(free_nodes[0]) - 1)
-        root, (sender, receiver, hop) = roots[number], trees[number]
+        (root,), tree = ring.trees(free[[number % 2 * len(free) // 2]], ints([number // 2]))
+        sender, receiver, hop = tree[:, 0]
         requests = Requests(flows[row], edges[:-1] - bounds[row], edges[1:] - bounds[row], np.full_like(row, root))
         # Every edge of the tree passes on the part that is sent first, and then the other.
         halves = {"flow": flows[0], "start": [[first_sent], [start]], "stop": [[stop], [first_sent]]}

@@ -8,15 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from affinec.errors import LimitError
-from affinec.geometry.columns import Ints, bounds_of, ceildiv, distinct, max_by, sum_by
+from affinec.geometry.columns import Floats, Ints, bounds_of, ceildiv, changes, distinct, max_by, offsets_within, sum_by
 from affinec.ir.budget import StagingBudget
-from affinec.ir.schedule import Hops, Links, Routes
+from affinec.ir.schedule import Hops, Links, ProcessPairs, Routes
 from affinec.ir.topology import Topology
 from affinec.schedule.flows import Demand
-from affinec.schedule.links import MAX_ROUNDS, assign_rounds, traffic_of, whole_messages
+from affinec.schedule.links import MAX_ROUNDS, assign_rounds, most_peers, traffic_of, whole_messages
 
 _LEAST_SLICE = 4096  # bytes in a slice of the largest hop
 _MOST_SLICES = 1 << 20  # for one process, whose tables have a row for each
+_UNEVEN_ROUNDS = 1.3  # what simulations lose where a process's peers take turns, as the rounds then differ in size
 _PIPELINE_LAG = 2  # with two waves a hop, one wave can be packed while the one before is still in flight
 
 
@@ -69,7 +70,7 @@ def _sliced(hops: Hops, merged: Stripes, waves: int, lag: int) -> Routes:
 
 
 def cut_into_waves(
-    demand: Demand, parts: Sequence[Hops], merged: Stripes, waves: int, budget: StagingBudget
+    demand: Demand, parts: Sequence[Hops], merged: Stripes, waves: int, budget: StagingBudget, per_node: int
 ) -> Timing | None:
     """All hops move at once, a slice of each in a wave. None if there are sums, and even the least slices do not fit.
 
@@ -80,7 +81,7 @@ def cut_into_waves(
     while True:
         lag = 1 if waves == 1 else _PIPELINE_LAG
         routes = _sliced(hops, merged, waves, lag)
-        timing = Timing(routes, lag, *assign_rounds(traffic_of(routes, demand), budget, unit))
+        timing = Timing(routes, lag, *assign_rounds(traffic_of(routes, demand), budget, unit, per_node))
         if timing.rounds_per_wave == 1 or not hops.is_addend.any():
             return timing
         if routes.slice_size.max() == 1:
@@ -110,40 +111,64 @@ def one_at_a_time(demand: Demand, parts: Sequence[Hops], budget: StagingBudget) 
     return Timing(routes, lag=1, links=links, rounds_per_wave=1, depth=1)
 
 
-def _posting_seconds(hops: Hops, topology: Topology) -> float:
+def _posting_seconds(links: ProcessPairs, topology: Topology) -> float:
     """What one message on each of its links costs the busiest process. It is paid again in every wave."""
     costs = np.array([topology.intra_node.per_message, topology.inter_node.per_message])
-    if not costs.any():
-        return 0.0
-    links = distinct(hops.sender, hops.receiver)[1]
-    seconds = costs[hops.crosses_nodes(topology.processes_per_node)[links]] * ~hops.is_local[links]
-    return float(np.bincount(np.concatenate([hops.sender[links], hops.receiver[links]]), np.tile(seconds, 2)).max())
+    seconds = costs[links.crosses_nodes(topology.processes_per_node)]
+    return float(np.bincount(np.concatenate([links.sender, links.receiver]), np.tile(seconds, 2)).max())
 
 
-def best_waves(demand: Demand, hops: Hops, merged: Stripes, topology: Topology) -> tuple[float, int]:
+def _busiest(links: ProcessPairs, hop: Ints, nbytes: np.ndarray, topology: Topology) -> Floats:
+    """[3, n]: the seconds of the busiest port in hop number n, in all hops up to n, and in all from n on.
+
+    What a process exchanges with one other node counts as a port too.
+    """
+    per_node, far = topology.processes_per_node, links.crosses_nodes(topology.processes_per_node)
+    bandwidth = np.array([topology.intra_node.bandwidth, topology.inter_node.bandwidth])[far]
+    with_a_node = np.where(far, topology.peer_bandwidth or math.inf, math.inf)
+    busiest = np.zeros((3, hop.max() + 1))
+    for process, peer in ((links.sender, links.receiver), (links.receiver, links.sender)):
+        for port, rate in ((far, bandwidth), (peer // per_node, with_a_node)):
+            cell, rows = distinct(process, port, hop)
+            seconds, opens = np.bincount(cell, nbytes / rate), changes(process[rows], port[rows])
+            before = offsets_within(seconds, opens)
+            total = np.add.reduceat(seconds, np.flatnonzero(opens))[np.cumsum(opens) - 1]
+            for row, values in zip(busiest, (seconds, before + seconds, total - before), strict=True):
+                np.maximum.at(row, hop[rows], values)
+    return np.stack([busiest[0], np.maximum.accumulate(busiest[1]), np.maximum.accumulate(busiest[2, ::-1])[::-1]])
+
+
+def best_waves(
+    demand: Demand, hops: Hops, merged: Stripes, budget: StagingBudget, topology: Topology
+) -> tuple[float, int]:
     """A quick estimate of the seconds that hops take at best, and the number of waves that gives it."""
     if hops.is_local.all():
         return 0.0, 1
-    links, far = (topology.intra_node, topology.inter_node), hops.crosses_nodes(topology.processes_per_node)
-    nbytes = np.where(hops.is_local, 0, hops.elements * demand.wire_widths(hops))
-    seconds = nbytes / np.array([link.bandwidth for link in links])[far]
-    last_hop = int(hops.hops_before.max())
-    # The seconds of the busiest port: for each hop number, and over all of them.
-    by_hop, steady = np.zeros(last_hop + 1), 0.0
-    for process in (hops.sender, hops.receiver):
-        port = far * demand.size + process
-        group, examples = distinct(port, hops.hops_before)
-        np.maximum.at(by_hop, hops.hops_before[examples], np.bincount(group, seconds))
-        steady = max(steady, float(np.bincount(port, seconds).max()))
-    latencies = [links[crosses].latency for crosses in max_by(hops.hops_before, far, last_hop + 1)]
-    posting = _posting_seconds(hops, topology)
-    in_one_wave = float(by_hop.sum()) + sum(latencies) + posting
+    # Hops of one link and one hop number are taken together.
+    nbytes = hops.elements * demand.wire_widths(hops)
+    group, rows = distinct(hops.sender, hops.receiver, hops.hops_before)
+    remote = ~hops.is_local[rows]
+    links, hop = ProcessPairs(hops.sender, hops.receiver)[rows[remote]], hops.hops_before[rows[remote]]
+    loads, first = np.bincount(group, nbytes)[remote], hop == 0
+    if np.bincount(np.concatenate([links.sender[first], links.receiver[first]]), minlength=1).max() > most_peers(
+        budget
+    ):
+        loads[first] *= _UNEVEN_ROUNDS
+    by_hop, up_to, onwards = _busiest(links, hop, loads, topology)
+    far = max_by(hop, links.crosses_nodes(topology.processes_per_node), len(by_hop))
+    latencies = np.array([topology.intra_node.latency, topology.inter_node.latency])[far]
+    posting = _posting_seconds(links[changes(links.sender, links.receiver)], topology)
+    in_one_wave = float(by_hop.sum() + latencies.sum()) + posting
 
-    # A pipeline takes (waves + fill) * (steady / waves + overhead), which is least at the square root below.
-    fill, overhead = last_hop * _PIPELINE_LAG, max(*latencies, 1e-9) / 2 + posting
+    # While a pipeline fills only the first hops run, and while it drains only the last. That costs `lost / waves`, or
+    # nothing if all hop numbers load the same ports. With each wave's overhead, the sum is least at the root below.
+    steady, fill = float(up_to[-1]), (len(by_hop) - 1) * _PIPELINE_LAG
+    lost = max(0.0, _PIPELINE_LAG * float((up_to[:-1] + onwards[1:] - steady).sum()))
+    overhead = max(float(latencies.max()), 1e-9) / 2 + posting
     share = hops.elements / _paced_elements(hops, merged)
     most_hops = max(math.ceil(np.bincount(process, share).max()) for process in (hops.sender, hops.receiver))
-    waves = min(int(math.sqrt(steady * fill / overhead)), int(nbytes.max()) // _LEAST_SLICE, _MOST_SLICES // most_hops)
+    largest = int(nbytes[~hops.is_local].max())
+    waves = min(int(math.sqrt(lost / overhead)), largest // _LEAST_SLICE, _MOST_SLICES // most_hops)
     if waves < 2:
         return in_one_wave, 1
-    return min((in_one_wave, 1), ((waves + fill) * (steady / waves + overhead) + sum(latencies), waves))
+    return min((in_one_wave, 1), (steady + lost / waves + (waves + fill) * overhead + float(latencies.sum()), waves))

@@ -8,6 +8,7 @@ import pytest
 import affinec
 from affinec.analysis.summary import setting_of
 from affinec.ir.topology import DEFAULT_TOPOLOGY, Link
+from tests.analysis.support import llama
 
 GATHER = """
 tensor w : u8[{count}, 1000000]
@@ -61,8 +62,16 @@ def with_message_cost(seconds):
     return replace(DEFAULT_TOPOLOGY, **links)
 
 
-@pytest.mark.parametrize(("peer_bandwidth", "nodes_fed"), [(None, [8]), (28e9, [8, 11])])
-def test_a_relay_runs_both_ways_where_one_peer_node_cannot_fill_a_link(peer_bandwidth, nodes_fed):
-    spec = affinec.parse(FSDP.format(trainers=8, replicas=4))
-    links = affinec.compile(spec, topology=affinec.Topology(peer_bandwidth=peer_bandwidth)).transfer_schedule.links
-    assert np.unique(links.receiver[links.sender < 8] // 8).tolist() == nodes_fed
+def test_a_relay_keeps_two_peer_nodes_on_every_link_and_comes_near_the_bound():
+    program = affinec.compile(affinec.parse(llama(32, 4096, 14336, 1024, 128256, trainers=8, replicas=16, tp=2)))
+    report, links = affinec.inspect(program), program.transfer_schedule.links
+    assert report.seconds <= 1.25 * report.lower_bound_seconds
+    far = links[links.sender // 8 != links.receiver // 8]
+    for process, peer in ((far.sender[far.sender < 8], far.receiver[far.sender < 8]), (far.receiver, far.sender)):
+        assert all(len(set(peer[process == each] // 8)) >= 2 for each in set(process))
+
+
+def test_a_ring_takes_the_place_of_peers_that_would_take_turns():
+    spec = affinec.parse(FSDP.format(trainers=256, replicas=16).replace("at 64", "at 256"))
+    report = affinec.inspect(spec)
+    assert report.relayed_bytes and report.seconds <= 1.25 * report.lower_bound_seconds

@@ -84,7 +84,7 @@ def test_writes_in_the_wrong_place(shift, words):
 
 
 def test_a_wrong_plan_is_caught_by_the_layouts():
-    program, _ = written_out(HALVES)
+    program = affinec.compile(affinec.parse(HALVES))
     template = program.plan.batches[0].template
     sources = np.flatnonzero(template.use < template.sources)
     template.offset[sources] = 16 - template.offset[sources]
@@ -101,9 +101,9 @@ def test_a_relay_that_does_not_wait():
 
 
 def test_a_pipeline_that_runs_too_early():
-    program, _ = written_out(RELAY, topology=slow_network(1))
+    program, _ = written_out(RELAY.replace("16384", "65536"), topology=slow_network(1))
     routes = program.transfer_schedule.routes
-    assert program.transfer_schedule.lag == 2 and replay(program) == 3 * 16384
+    assert program.transfer_schedule.lag == 2 and replay(program) == 3 * 65536
     early = dataclasses.replace(program.transfer_schedule, routes=dataclasses.replace(routes, wave=routes.wave // 2))
     with pytest.raises(ScheduleError, match="is passed on before it has arrived"):
         replay(dataclasses.replace(program, transfer_schedule=early))

@@ -59,5 +59,5 @@ def test_merged_relays_deliver_every_byte_within_the_budget(text, per_node, budg
 
 def test_routes_grow_with_the_sum_of_trainers_and_replicas():
     program = affinec.compile(affinec.parse(spec((1, 4096), 2048, at=4096, rows=1 << 17, columns=1 << 16)))
-    assert len(program.transfer_schedule.routes) < 30 * program.size
+    assert len(program.transfer_schedule.routes) < 50 * program.size
     assert program.schedule(5000).received_bytes == (1 << 17) * (2 * (1 << 15) * 2 + 4 + 2 * 6 * 2) + 20

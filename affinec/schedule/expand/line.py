@@ -14,6 +14,7 @@ place on the line is found by three searches: for its section, its turn and its 
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,7 @@ class MemberChunks(Columns):
 
 
 def _interval_of(bounds: Ints, position: Ints) -> Ints:
-    return np.searchsorted(bounds, position, side="right") - 1
+    return bounds.searchsorted(position, "right") - 1
 
 
 def _bounds_at(opens: Bools) -> Ints:
@@ -134,6 +135,18 @@ class _Ruler:
         leader = _interval_of(self._series, among_series)
         return leader, turn, among_series - self._series[leader]
 
+    def count_to(self, number: Ints) -> tuple[Ints, Ints]:
+        """Like `find`, for a ruler whose lengths are all 1. Tables take the place of two searches."""
+        section = _interval_of(self.sections, number)
+        among_turns = number - self._shift[section]
+        turn = self._turn_at[among_turns]
+        group = self._turns.first_group[section] + self._turns.nth_group[turn]
+        return among_turns - self.turns[turn] + self._groups[group], turn
+
+    @cached_property
+    def _turn_at(self) -> Ints:
+        return np.repeat(np.arange(len(self.turns) - 1), np.diff(self.turns))
+
     def start_of(self, leader: Ints, turn: Ints) -> Ints:
         return self.origin[leader] + self.turns[turn]
 
@@ -174,12 +187,14 @@ class ElementLine:
 
         Returns each part's row, start and stop, and a size that is aligned as that of each of its chunks is.
         """
+        if not len(start):  # most processes only send, or only receive
+            return start, start, start, start
         sections = self._elements.sections
         first = _interval_of(sections, start)
         rows, section = expand(np.searchsorted(sections, stop) - first)
         section += first[rows]
         start, stop = np.maximum(start[rows], sections[section]), np.minimum(stop[rows], sections[section + 1])
-        (first, _, into_first), (last, _, into_last) = self._elements.find(start), self._elements.find(stop - 1)
+        (first, last), _, (into_first, into_last) = self._elements.find(np.array([start, stop - 1]))
         # A range is a head in the member where it starts, then whole members, then a tail. Any of them may be empty.
         head, tail = -into_first % self._sizes[first], (into_last + 1) % self._sizes[last]
         whole_from = np.minimum(start + head, stop)
@@ -191,7 +206,7 @@ class ElementLine:
 
     def _touched(self, start: Ints, stop: Ints) -> tuple[Ints, Ints]:
         """How many members lie before each range, and how many it touches."""
-        first, last = (self._members.start_of(*self._elements.find(place)[:2]) for place in (start, stop - 1))
+        first, last = self._members.start_of(*self._elements.find(np.array([start, stop - 1]).T)[:2]).T
         return first, last - first + 1
 
     def count(self, start: Ints, stop: Ints) -> Ints:
@@ -202,11 +217,11 @@ class ElementLine:
         """Cuts ranges at the edges of all members. The chunks are in order, and each has a count of 1."""
         first, count = self._touched(start, stop)
         row, nth = expand(count)
-        leader, turn, _ = self._members.find(first[row] + nth)
-        edge = self._elements.start_of(leader, turn)
-        begin, end = np.maximum(start[row] - edge, 0), np.minimum(stop[row] - edge, self._sizes[leader])
+        leader, turn = self._members.count_to(first[row] + nth)
+        distance = self._elements.start_of(leader, turn) - start[row]
+        begin, end = np.maximum(-distance, 0), np.minimum((stop - start)[row] - distance, self._sizes[leader])
         member = self._first_member[leader] + self._turns.nth_tensor[turn]
-        return MemberChunks(row, member, np.ones_like(row), begin, end, edge + begin - start[row])
+        return MemberChunks(row, member, np.ones_like(row), begin, end, distance + begin)
 
     def repeating_chunks(self, start: Ints, stop: Ints) -> MemberChunks:
         """The same elements as `chunks`, in any order. The whole members that a range has of a series are one chunk."""

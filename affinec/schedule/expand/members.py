@@ -13,15 +13,16 @@ Members are numbered series after series, here from 0 to 5, and are listed only 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from affinec.geometry.blocks import Blocks
-from affinec.geometry.columns import Bools, Ints, bounds_of, changes, expand, ints, order_by
-from affinec.ir.layout import LOCAL
-from affinec.ir.schedule import Columns, Schedule
+from affinec.geometry.columns import Bools, Ints, bounds_of, changes, expand, gather_runs, ints, order_by
+from affinec.ir.layout import LOCAL, Spread
+from affinec.ir.schedule import Columns, Placement, Schedule
 
 _TARGET_KEY = 1 << 40
 
@@ -68,7 +69,12 @@ class Instances(Columns):
 
 
 @dataclass(frozen=True, eq=False)
-class _SeriesColumns(Columns):
+class Series(Columns):
+    """The series of one process, by side, flow, alignment, batch and region.
+
+    Every process that holds or needs a flow has all its regions, in the same order.
+    """
+
     batch: Ints
     region: Ints  # in the batch's template, as are the next two
     in_template: Ints
@@ -78,15 +84,6 @@ class _SeriesColumns(Columns):
     is_target: Bools
     first_instance: Ints
     count: Ints  # of its instances, and so of its members
-
-
-@dataclass(frozen=True, eq=False)
-class Series(_SeriesColumns):
-    """The series of one process, by side, flow, alignment, batch and region.
-
-    Every process that holds or needs a flow has all its regions, in the same order.
-    """
-
     blocks: Blocks  # spaces LOGICAL and LOCAL
     instances: Instances  # not by series
 
@@ -164,33 +161,89 @@ class Series(_SeriesColumns):
         return replace(self, blocks=blocks, first_instance=first_instance, instances=instances)
 
 
-def series_of(schedule: Schedule, process: int) -> Series:
-    all_blocks, all_columns, all_instances, first_instance = [Blocks.empty(2)], [], [], 0
-    for number, (placed, flow_of) in enumerate(zip(schedule.batches, schedule.flow_of, strict=True)):
-        batch, template, variants = placed.batch, placed.batch.template, ints(placed.variants_of(process))
-        held = variants >= 0
-        if not held.any():
-            continue
-        members = np.flatnonzero(variants[template.use] == template.variant)
-        use, region, count = template.use[members], template.region_of[members], len(batch.tensors)
-        all_blocks.append(template.blocks(members))
-        all_columns.append(
-            _SeriesColumns.of(
-                batch=number,
-                region=region,
-                in_template=members,
-                use=use,
-                storage=ints([schedule.storage_numbers[storage] for storage in template.storages])[use],
-                flow=flow_of[region],
-                is_target=use >= template.sources,
-                first_instance=first_instance + (np.cumsum(held)[use] - 1) * count,
-                count=count,
-            )
-        )
-        all_instances.append(Instances.of(tensor=batch.tensors, buffer=batch.buffers.T[held], base=batch.bases.T[held]))
-        first_instance += len(all_instances[-1])
+@dataclass(frozen=True, eq=False)
+class _Uses(Columns):
+    batch: Ints
+    use: Ints  # in the batch's template
+    storage: Ints
+    is_target: Ints
+    spread: Ints
+    number: Ints  # among the uses of all templates
+    axes: Ints  # of the template's blocks
 
-    blocks, columns = Blocks.concatenate(all_blocks), _SeriesColumns.concatenate(all_columns)
-    order = order_by(columns.is_target, columns.flow, alignment_order(blocks.sizes), columns.batch, columns.region)
-    columns = replace(columns, is_target=columns.is_target.astype(bool))[order]
-    return Series(**vars(columns), blocks=blocks[order], instances=Instances.concatenate(all_instances))
+
+class SeriesTable:
+    """The members of all templates and the uses of all batches, from which the series of any process are picked."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        batches = [placed.batch for placed in schedule.batches]
+        templates = list(dict.fromkeys(batch.template for batch in batches))
+        # The uses and the members of all templates are numbered on from one to the next.
+        first_use = dict(zip(templates, bounds_of([len(each.storages) for each in templates]).tolist(), strict=False))
+        self._blocks = Blocks.concatenate(
+            [Blocks.empty(2), *(each.blocks(np.arange(len(each.use))) for each in templates)]
+        )
+        self._in_template = expand(ints([len(each.use) for each in templates]))[1]
+        self._region = _joined(each.region_of for each in templates)
+        keys = _joined((first_use[each] + each.use) << 32 | each.variant for each in templates)
+        self._by_key = np.argsort(keys, kind="stable")
+        self._keys = keys[self._by_key]
+
+        self._spreads: dict[tuple[Spread, Placement], int] = {}
+        rows = []
+        for number, placed in enumerate(schedule.batches):
+            template = placed.batch.template
+            for use, (spread, storage) in enumerate(zip(placed.spreads, template.storages, strict=True)):
+                is_target = use >= template.sources
+                held = self._spreads.setdefault(
+                    (spread, placed.target if is_target else placed.source), len(self._spreads)
+                )
+                rows.append(
+                    (
+                        number,
+                        use,
+                        schedule.storage_numbers[storage],
+                        is_target,
+                        held,
+                        first_use[template] + use,
+                        template.regions.axes,
+                    )
+                )
+        self._uses = _Uses(*ints(rows).reshape(-1, 7).T)
+        self._first_instance = bounds_of(ints([len(batch.tensors) for batch in batches])[self._uses.batch])
+        self._instances = Instances(
+            _joined(np.tile(batch.tensors, batch.buffers.shape[1]) for batch in batches),
+            _joined(batch.buffers.T.ravel() for batch in batches),
+            _joined(batch.bases.T.ravel() for batch in batches),
+        )
+        self._flow, self._first_region = _joined(schedule.flow_of), bounds_of(list(map(len, schedule.flow_of)))
+
+    def series_of(self, process: int) -> Series:
+        found = (spread.variant_of(placement.rank_of.get(process)) for spread, placement in self._spreads)
+        variant = ints([-1 if each is None else each for each in found])[self._uses.spread]
+        held = np.flatnonzero(variant >= 0)
+        uses, first_instance = self._uses[held], self._first_instance[held]
+        first, end = (self._keys.searchsorted(uses.number << 32 | variant[held], side) for side in ("left", "right"))
+        row, nth = expand(end - first)
+        member = self._by_key[first[row] + nth]
+        blocks, region = self._blocks[member], self._region[member]
+        flow = self._flow[self._first_region[uses.batch[row]] + region]
+        order = order_by(uses.is_target[row], flow, alignment_order(blocks.sizes), uses.batch[row], region)
+        row, counts, axes = row[order], self._first_instance[held + 1] - first_instance, -uses.axes.max(initial=1)
+        return Series(
+            batch=uses.batch[row],
+            region=region[order],
+            in_template=self._in_template[member[order]],
+            use=uses.use[row],
+            storage=uses.storage[row],
+            flow=flow[order],
+            is_target=uses.is_target[row] == 1,
+            first_instance=bounds_of(counts)[row],
+            count=counts[row],
+            blocks=Blocks(blocks.shape[:, axes:], blocks.offset, blocks.strides[:, :, axes:])[order],
+            instances=self._instances[gather_runs(self._first_instance, held)[1]],
+        )
+
+
+def _joined(columns: Iterable[Ints]) -> Ints:
+    return np.concatenate([ints([]), *columns])

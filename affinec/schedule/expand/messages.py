@@ -7,13 +7,14 @@ import numpy as np
 
 from affinec.errors import LimitError
 from affinec.geometry.blocks import run_lengths
-from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, changes, expand, max_by, order_by, sum_by
+from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, changes, expand, ints, max_by, order_by, sum_by
 from affinec.ir.layout import LOCAL
 from affinec.ir.schedule import Columns, Routes, Schedule
 from affinec.schedule.expand.line import ElementLine, MemberChunks
 from affinec.schedule.expand.members import alignment_order
 
 MAX_ROWS = 1 << 26
+_FEW = 12
 
 
 def check_rows(count: float, what: str, limit: int = MAX_ROWS) -> None:
@@ -156,12 +157,13 @@ class Payload:
             chunks = self.line.unrolled(chunks, alone | self._is_added[route[chunks.row]])
         part, width = chunks.row, self.width[segment]
         position = self.bounds[segment] + (start - self.segments.start[segment]) * width - messages.begin[message]
+        widths = width[part]
         return MessageChunks(
-            **replace(chunks, row=message[part]).columns(),
+            **chunks.columns() | {"row": message[part]},
             route=route[part],
             wire=self.wire[segment][part],
-            width=width[part],
-            position=position[part] + chunks.distance * width[part],
+            width=widths,
+            position=position[part] + chunks.distance * widths,
         )
 
     def first_address(self, messages: Messages) -> tuple[Ints, Ints]:
@@ -189,22 +191,39 @@ class Payload:
         return direct
 
     def largest_staged(self, peers: Ints) -> Ints:
-        """For each of all the peers, which ascend, the bytes of its largest message that is not direct.
+        """For each of all the peers, which ascend, the bytes of its largest message that is not direct."""
+        if not len(peers):
+            return ints([])
+        # Most links have a staged message of full size among any few.
+        first, end = self._numbers[self._peer.searchsorted([peers, peers + 1])]
+        largest = self._largest_among((first[:, None] + np.outer(end - first, np.arange(_FEW)) // _FEW).ravel(), peers)
+        peer = peers.searchsorted(self._peer)
+        may_be_larger = largest[peer] < np.minimum(self._size, np.diff(self._edges))
+        if may_be_larger.any():
+            largest = np.maximum(largest, self._largest_among(self._suspects(may_be_larger), peers))
+        return largest
 
-        Messages may be too many to list, so three are examined for each member of a segment: the one in which it
-        begins, and those in which its second and third contiguous runs begin. That is enough, because runs and messages
-        are both evenly spaced. If two runs in a row begin just where a message does, so do all later ones.
+    def _largest_among(self, numbers: Ints, peers: Ints) -> Ints:
+        messages = self.messages(numbers[changes(numbers)])
+        staged = (messages.end - messages.begin) * ~self.direct(messages)
+        return max_by(peers.searchsorted(messages.peer), staged, len(peers))
+
+    def _suspects(self, streams: Bools) -> Ints:
+        """The numbers of some messages, among which is the largest staged one of each chosen stream.
+
+        Messages may be too many to list, so three are taken for each member of a segment: the one in which it begins,
+        and those in which its second and third contiguous runs begin. That is enough, because runs and messages are
+        both evenly spaced. If two runs in a row begin just where a message does, so do all later ones.
         """
-        chunks = self.line.chunks(self.segments.start, self.segments.stop)
-        segment, runs = chunks.row, self._runs[self.line.series.split(chunks.member)[0]]
-        stream, second_run = (np.cumsum(self._opens) - 1)[segment], runs - chunks.start % runs
+        stream = np.cumsum(self._opens) - 1
+        chosen = np.flatnonzero(streams[stream])
+        chunks = self.line.chunks(self.segments.start[chosen], self.segments.stop[chosen])
+        segment, runs = chosen[chunks.row], self._runs[self.line.series.split(chunks.member)[0]]
+        stream, second_run = stream[segment], runs - chunks.start % runs
         elements = np.stack([np.zeros_like(second_run), second_run, second_run + runs])
         into = (chunks.distance + np.minimum(elements, chunks.stop - chunks.start - 1)) * self.width[segment]
         numbers = self._numbers[stream] + (self.bounds[segment] + into - self._edges[stream]) // self._size[stream]
-        numbers = numbers.T.reshape(-1)
-        messages = self.messages(numbers[changes(numbers)])
-        staged = (messages.end - messages.begin) * ~self.direct(messages)
-        return max_by(np.searchsorted(peers, messages.peer), staged, len(peers))
+        return numbers.T.reshape(-1)
 
     @cached_property
     def _element_origins(self) -> Ints:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple, overload
 
 import numpy as np
 
-from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, changes, expand, ints, max_by, sum_by
+from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, changes, distinct, expand, ints, max_by, sum_by
 from affinec.ir.schedule import ProcessPairs, Routes, Schedule
 from affinec.schedule.expand.line import ElementLine
-from affinec.schedule.expand.members import Members, Series, series_of
+from affinec.schedule.expand.members import Members, Series, SeriesTable
 from affinec.schedule.expand.messages import MAX_ROWS, Payload, check_rows
 from affinec.schedule.links import Traffic, fitted, padded, traffic_of
 
@@ -120,6 +119,10 @@ class Overview:
         return bool((copies[routes.flow] * share + routes.slices - 1).sum() <= _EXAMINED_COPIES)
 
     @cached_property
+    def series_table(self) -> SeriesTable:
+        return SeriesTable(self.schedule)
+
+    @cached_property
     def routes_by(self) -> _ByProcess:
         return _ByProcess(self.schedule.routes, self._size)
 
@@ -185,30 +188,25 @@ class ProcessSchedule:
         return self.count_rounds(MAX_ROWS)
 
     def count_rounds(self, limit: int) -> int:
-        """`rounds`, if that takes a list of no more than `limit` messages of a wave."""
-        overview, traffic = self.overview, self.overview.traffic
+        """`rounds`, if that takes a list of no more than `limit` messages."""
+        overview, traffic, links = self.overview, self.overview.traffic, self.schedule.links
         rows = np.concatenate([overview.traffic_by.rows(direction, self.process) for direction in (SEND, RECEIVE)])
-        start, stop = traffic.start[rows], traffic.stop[rows]
-        edges = np.union1d(start, stop).tolist()
-        total = 0
-        for wave, until in pairwise(edges):
-            active = rows[(start <= wave) & (wave < stop)]
-            link, messages = overview.link[active], overview.wave_messages[active]
-            total += (until - wave) * self._rounds_in_wave(link, messages, limit)
-        return total
-
-    def _rounds_in_wave(self, link: Ints, messages: Ints, limit: int) -> int:
-        if len(link) <= 1 or messages.max() == self.schedule.rounds_per_wave:
-            return int(messages.max(initial=0))
-        period, first_round = self.schedule.links.period[link], self.schedule.links.first_round[link]
-        if (period == period[0]).all():  # then links with different first rounds never meet
-            most = max_by(first_round, messages, int(period[0]))
-            full = most * period[0] == self.schedule.rounds_per_wave
-            if (full[first_round] | (np.bincount(first_round)[first_round] == 1)).all():
-                return int(most.sum())
-        check_rows(messages.sum(dtype=np.float64), "messages", limit)
-        row, index = expand(messages)
-        return int(changes(np.sort(self.schedule.round_of(link[row], 0 * row, index))).sum())
+        # Between two edges all waves are alike, so one is looked at.
+        edges, per_wave = np.union1d(traffic.start[rows], traffic.stop[rows]), self.schedule.rounds_per_wave
+        first, stop = edges.searchsorted([traffic.start[rows], traffic.stop[rows]])
+        row, stretch = expand(stop - first)
+        stretch += first[row]
+        link, messages = overview.link[rows[row]], overview.wave_messages[rows[row]]
+        # Links of one period never meet if their first rounds differ. A *lane* has those of a stretch that may.
+        period = int(links.period[link[0]]) if len(np.unique(links.period[link])) == 1 else 1
+        lane, examples = distinct(stretch, links.first_round[link] % period)
+        counts = max_by(lane, messages, len(examples))
+        unsure = (counts * period < per_wave) & (np.bincount(lane) > 1)
+        check_rows((messages * unsure[lane]).sum(dtype=np.float64), "messages", limit)
+        row, index = expand(messages * unsure[lane])
+        used = np.sort(self.schedule.round_of(link[row], lane[row], index))
+        counts = np.where(unsure, np.bincount(used[changes(used)] // per_wave, minlength=len(counts)), counts)
+        return int(counts @ np.diff(edges)[stretch[examples]])
 
     # The rest is for the runtime and the analyses, and is no part of the public interface.
 
@@ -226,7 +224,7 @@ class ProcessSchedule:
 
     @cached_property
     def series(self) -> Series:
-        return series_of(self.schedule, self.process)
+        return self.overview.series_table.series_of(self.process)
 
     @cached_property
     def is_computed(self) -> Bools:
