@@ -31,6 +31,7 @@ from workloads import LLAMA_70B, LLAMA_405B, Llama, Map
 
 import affinec
 from affinec.ir.plan import Plan
+from affinec.layouts.presets.specs import Preset, spec_text
 from affinec.schedule.expand.steps import steps_of
 
 MIB = 1 << 20
@@ -196,6 +197,12 @@ def schedule_text(text: str, process: int | None = None) -> dict[int, affinec.Pr
     return {each: expanded(schedule) for each, schedule in schedules.items()}
 
 
+def schedule_figures(text: str) -> list[tuple[int, int, int]]:
+    """What a user reads of every schedule, with no table of chunks."""
+    schedules = affinec.schedule_transfers(plan_text(text)).values()
+    return [(each.sent_bytes, each.rounds, each.staging_bytes) for each in schedules]
+
+
 def needed_bytes(model: Llama) -> int:
     """What one serving process holds."""
     tensors = workloads.llama_tensors(model).values()
@@ -229,10 +236,14 @@ def llama_70b() -> Iterator[Result]:
     received = [each.received_bytes for each in schedules if each.process >= model.trainers]
     require(received == [needed_bytes(model)] * model.replicas * model.tp, "bytes that reach the target")
     staging = max(each.staging_bytes for each in schedules) / MIB
-    (ours,) = medians({"ours": partial(schedule_text, text)}, 5, warmups=0).values()
     peer, peer_staging = peer_llama_70b()
-    name, ratio = f"llama-70b, text to all {len(schedules)} schedules", peer / ours
-    yield Result(name, duration(ours), f"DeepSpeed {duration(peer)}", f"{ratio:.0f}x as fast", "20x", ratio >= 20)
+    sides = {
+        "schedules": partial(schedule_text, text),
+        "schedules' bytes, rounds and staging": partial(schedule_figures, text),
+    }
+    for what, ours in medians(sides, 9, warmups=0).items():
+        name, ratio = f"llama-70b, text to all {len(schedules)} {what}", peer / ours
+        yield Result(name, duration(ours), f"DeepSpeed {duration(peer)}", f"{ratio:.0f}x as fast", "100x", ratio >= 100)
     yield Result(
         "llama-70b, bytes sent", f"{sent:,}", f"{needed:,} needed", f"{sent / needed:.2f}x", "1x", sent == needed
     )
@@ -273,14 +284,35 @@ def deepseek_v3() -> Iterator[Result]:
             presets = "--from", "fsdp:dp=8", "--to", "vllm:tp=4"
             sides[f"spec {experts}"] = partial(run, [sys.executable, "-m", "affinec", "spec", config, *presets])
             sides[f"check {experts}"] = partial(run, [sys.executable, "-m", "affinec", "check", spec])
-            spec.write_text(sides[f"spec {experts}"]().stdout)
+            spec.write_text(
+                spec_text(workloads.DEEPSEEK_V3 | {"n_routed_experts": experts}, *map(Preset.parse, presets[1::2]))
+            )
         require("45,395 tensors" in sides["check 256"]().stdout, "the tensors")
-        seconds = medians(sides, 3, warmups=0)
+        largest = {name: sides.pop(name) for name in ("spec 2560", "check 2560")}
+        seconds = medians(sides, 5, warmups=0) | medians(largest, 1, warmups=0)
     for command in ("spec", "check"):
         for experts, tenth in ((256, 26), (2560, 256)):
             now, before = (seconds[f"{command} {count}"] for count in (experts, tenth))
             name, beside = f"deepseek-v3, affinec {command}, {experts:,} experts", f"{duration(before)} for a tenth"
             yield Result(name, duration(now), beside, f"{now / before:.1f}x", "3x", now <= 3 * before)
+
+
+def parsing() -> Iterator[Result]:
+    """Our loop over lark's tables, which are not public, beside lark's own parser with its own cache of them."""
+    with tempfile.TemporaryDirectory() as folder:
+        spec, grammar = Path(folder, "model.shard"), Path(__file__).parents[1] / "grammar" / "shard.lark"
+        ours = "from affinec.layouts.dsl import parser, syntax; parser.parse_source(syntax.Source('', TEXT))"
+        public = (
+            f"import lark; lark.Lark.open({str(grammar)!r}, parser='lalr', cache={folder + '/cache'!r}).parse(TEXT)"
+        )
+        run = partial(subprocess.run, check=True, capture_output=True)
+        for count in (10, 20_000):
+            spec.write_text("".join(f'tensor "layers.{n}.weight" : bf16[4096, 1024]\n' for n in range(count)))
+            start = f"import numpy; TEXT = open({str(spec)!r}).read(); "
+            sides = {code: partial(run, [sys.executable, "-c", start + code]) for code in (ours, public)}
+            mine, larks = medians(sides, 3).values()
+            name = f"parsing {count:,} tensors, whole process"
+            yield Result(name, duration(mine), f"lark's parser {duration(larks)}", f"{larks / mine:.1f}x as fast")
 
 
 def start_up() -> Iterator[Result]:
@@ -304,6 +336,7 @@ ROWS = {
     "llama-70b": llama_70b,
     "llama-405b": llama_405b,
     "deepseek-v3": deepseek_v3,
+    "parsing": parsing,
     "start-up": start_up,
 }
 

@@ -1,4 +1,4 @@
-"""`affinec inspect` on large models, with every output: python benchmarks/inspection.py
+"""`affinec inspect` on large models: python benchmarks/inspection.py [OPTION OF INSPECT ...]
 
 Each runs in a process of its own, from the spec. The estimates are for the default topology. For llama-8b the lower
 bound is the time in which one copy of the model leaves the trainers' node.
@@ -7,7 +7,6 @@ bound is the time in which one copy of the model leaves the trainers' node.
 from __future__ import annotations
 
 import json
-import math
 import os
 import subprocess
 import sys
@@ -28,21 +27,21 @@ MODELS = {
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def inspect(spec: str) -> tuple[float, list[str]]:
-    """The seconds that it takes, and its row."""
+def inspect(spec: str) -> list[str]:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as printed:
         Path(folder, "model.shard").write_text(spec)
-        arguments = ["inspect", "model.shard", "--json", "--trace", "trace.json", "--html", "report.html"]
+        arguments = ["inspect", "model.shard", "--json", *sys.argv[1:]]
         start = time.perf_counter()
         child = subprocess.Popen([sys.executable, "-m", "affinec", *arguments], cwd=folder, stdout=printed)
         _, child.returncode, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
         if child.returncode:
-            return math.nan, ["failed"] * 6
+            return ["failed"] * 7
         printed.seek(0)
         report = json.load(printed)
-    return seconds, [
+    return [
         f"{len(report['processes']):,}",
+        f"{report['messages']:,}",
         duration(report["seconds"]),
         f"{report['seconds'] / report['lower_bound_seconds']:.2f}",
         f"{report['gather_and_broadcast']['seconds'] / report['seconds']:.1f}",
@@ -54,7 +53,5 @@ def inspect(spec: str) -> tuple[float, list[str]]:
 if __name__ == "__main__":
     specs = {name: llama_spec(model) for name, model in MODELS.items()}
     specs["deepseek-v3"] = (EXAMPLES / "deepseek_v3.shard").read_text()
-    results = {name: inspect(spec) for name, spec in specs.items()}
-    header = ["model", "processes", "estimate", "/ lower bound", "broadcast / estimate", "inspect", "peak memory"]
-    rows = ([name, *row, f"{seconds / results['llama-405b'][0]:.2f}"] for name, (seconds, row) in results.items())
-    print_table([*header, "inspect / llama-405b's"], rows)
+    header = ["model", "processes", "messages", "estimate", "/ lower bound", "broadcast / estimate", "inspect"]
+    print_table([*header, "peak memory"], ([name, *inspect(spec)] for name, spec in specs.items()))

@@ -1,7 +1,7 @@
-"""Times `affinec.load_into` beside `dcp.load`, and beside safetensors' `get_slice` and `copy_`.
+"""Times `affinec.load_into` from safetensors and from DCP, beside `dcp.load` and safetensors' `get_slice` and `copy_`.
 
-Every process fills its columns of some bf16 tensors of (4096, 4096), which are DTensors. The files are in the page
-cache: one safetensors file, and a DCP folder that the same processes saved by rows. Each side starts from the path.
+Every process fills its columns, or its rows, of some bf16 DTensors. The files are in the page cache: one safetensors
+file, and a DCP folder that the same processes saved by rows. Each side starts from the path.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,69 +19,85 @@ from common import duration, print_table
 from group import together
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch.distributed.tensor import DTensor, Shard, init_device_mesh, zeros
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 import affinec
 from affinec.cluster.launch import launch
 
-SIZE = 4096
 SLICING, OURS, DCP, OURS_FROM_DCP = "get_slice and copy_", "load_into", "dcp.load", "load_into, from DCP"
 
 
-def whole(index: int) -> torch.Tensor:
-    bits = np.random.default_rng(index).integers(0, 2**64, (SIZE, SIZE // 4), np.uint64)
+class Workload(NamedTuple):
+    count: int
+    size: int  # of both axes
+    axis: int  # that the target is cut along
+    repeats: int
+    with_peers: bool = True
+
+
+WORKLOADS = {
+    "columns": Workload(16, 4096, 1, 7),
+    "rows": Workload(16, 4096, 0, 7),
+    "small": Workload(20_000, 32, 0, 3, with_peers=False),
+}
+
+
+def whole(index: int, size: int) -> torch.Tensor:
+    bits = np.random.default_rng(index).integers(0, 2**64, (size, size // 4), np.uint64)
     return torch.from_numpy(bits.view(np.int16)).view(torch.bfloat16)
 
 
-def measure(folder: Path, count: int, repeats: int) -> dict[str, float]:
-    rank, size = dist.get_rank(), dist.get_world_size()
-    mesh, file = init_device_mesh("cpu", (size,)), folder / "model.safetensors"
-    tensors = {f"w{index}": whole(index) for index in range(count)}
+def measure(folder: Path, workload: Workload) -> dict[str, float]:
+    rank, processes = dist.get_rank(), dist.get_world_size()
+    mesh, file = init_device_mesh("cpu", (processes,)), folder / "model.safetensors"
+    tensors = {f"w{index}": whole(index, workload.size) for index in range(workload.count)}
     if rank == 0:
         save_file(tensors, file)
-    rows = {name: DTensor.from_local(t.chunk(size)[rank].clone(), mesh, [Shard(0)]) for name, t in tensors.items()}
-    dcp.save(rows, checkpoint_id=folder / "dcp")
-    state = {name: zeros(SIZE, SIZE, dtype=torch.bfloat16, device_mesh=mesh, placements=[Shard(1)]) for name in tensors}
+
+    def sharded(axis: int) -> dict[str, DTensor]:
+        parts = {name: tensor.chunk(processes, axis)[rank].contiguous().clone() for name, tensor in tensors.items()}
+        return {name: DTensor.from_local(part, mesh, [Shard(axis)]) for name, part in parts.items()}
+
+    dcp.save(sharded(0), checkpoint_id=folder / "dcp")
+    state = sharded(workload.axis)
     local = {name: tensor.to_local() for name, tensor in state.items()}
-    columns = slice(rank * SIZE // size, (rank + 1) * SIZE // size)
+    share = (slice(None),) * workload.axis + (
+        slice(rank * workload.size // processes, (rank + 1) * workload.size // processes),
+    )
 
     def slicing() -> None:
         with safe_open(file, "pt") as opened:
             for name, tensor in local.items():
-                tensor.copy_(opened.get_slice(name)[:, columns])
+                tensor.copy_(opened.get_slice(name)[share])
 
     sides = {
-        SLICING: slicing,
         OURS: lambda: affinec.load_into(file, state),
-        DCP: lambda: dcp.load(state, checkpoint_id=folder / "dcp"),
         OURS_FROM_DCP: lambda: affinec.load_into(folder / "dcp", state),
     }
+    if workload.with_peers:
+        sides |= {SLICING: slicing, DCP: lambda: dcp.load(state, checkpoint_id=folder / "dcp")}
     for name, side in sides.items():
         for tensor in local.values():
             tensor.zero_()
         side()
-        if not all(
-            torch.equal(local[n].view(torch.int16), t[:, columns].view(torch.int16)) for n, t in tensors.items()
-        ):
+        if not all(torch.equal(local[n].view(torch.int16), t[share].view(torch.int16)) for n, t in tensors.items()):
             raise RuntimeError(f"{name} gave wrong values")
-    return together(sides, repeats)
+    return together(sides, workload.repeats)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tensors", type=int, default=16)
-    parser.add_argument("--processes", type=int, default=4, choices=[1, 2, 4, 8])
-    parser.add_argument("--repeats", type=int, default=7)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        seconds = launch(measure, options.processes, Path(folder), options.tensors, options.repeats)[0]
-    print(
-        f"{options.tensors * SIZE * SIZE * 2 >> 20} MiB on {options.processes} processes, median of {options.repeats}"
+    parser.add_argument(
+        "workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}; all by default"
     )
-    print_table(
-        ["side", "time", "times `get_slice`", "speed-up over `dcp.load`"],
-        ([name, duration(t), f"{t / seconds[SLICING]:.2f}", f"{seconds[DCP] / t:.1f}"] for name, t in seconds.items()),
-    )
+    parser.add_argument("--processes", type=int, default=2, choices=[1, 2, 4, 8])
+    options, rows = parser.parse_args(), []
+    for name in options.workloads or WORKLOADS:
+        with tempfile.TemporaryDirectory() as folder:
+            seconds = launch(measure, options.processes, Path(folder), WORKLOADS[name])[0]
+        times = [duration(seconds[side]) if side in seconds else "" for side in (SLICING, DCP, OURS, OURS_FROM_DCP)]
+        rows.append([name, *times, f"{seconds[OURS_FROM_DCP] / seconds[OURS]:.2f}"])
+    print_table(["workload", SLICING, DCP, OURS, OURS_FROM_DCP, "DCP / safetensors"], rows)
 
 
 if __name__ == "__main__":

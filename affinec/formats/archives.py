@@ -11,6 +11,7 @@ import re
 import struct
 import zipfile
 import zlib
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -35,7 +36,8 @@ ZIP_START = b"PK\3\4"
 _RANK = re.compile(r"rank_([0-9]{1,9})")
 _OLD_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # a pickled number
 _MAX_OLD_PICKLE_BYTES = 16 << 20
-_SMALL_PICKLE_BYTES = 512
+_MAX_FORM_BYTES, _FILES_READ_AHEAD = 1 << 14, 64
+_CRC_BYTES, _CRC_BEFORE_NAME = 4, 30  # in an entry of a zip's list of members
 MAX_AXES, MAX_TENSOR_BYTES = 32, 1 << 54
 ALIGNMENT = 64
 
@@ -126,10 +128,6 @@ class _Stretch(io.RawIOBase):
         return data
 
 
-_read_small_pickle = lru_cache(maxsize=256)(read_pickle)
-"""The chunks of a distributed checkpoint are many, and most have the same few pickles."""
-
-
 class Archive:
     """An archive that is a whole file or a range of one. Use it under `pickles.reading`, which words its faults."""
 
@@ -154,8 +152,7 @@ class Archive:
             raise ValueError("it is big-endian")
         if "constants.pkl" in self._members:
             raise ValueError("it is a TorchScript program, which affinec does not read; save its state_dict()")
-        data = self._member("data.pkl")
-        return _read_small_pickle(data) if len(data) <= _SMALL_PICKLE_BYTES else read_pickle(data)
+        return read_pickle(self._member("data.pkl"))
 
     def _member(self, name: str) -> bytes:
         offset, size = self._place(name)
@@ -201,6 +198,30 @@ class Archive:
         if then and now and int(then[1]) != int(now[1]):
             raise ValueError(f"it was saved as the file of rank {int(then[1])}, and has the name of rank {int(now[1])}")
 
+    def form(self, tensor: SavedTensor) -> "_ArchiveForm | None":
+        """Of an archive that holds just this tensor. None unless all that describes it comes before its storage."""
+        storage, described_by = self._members.get("data/0"), ("data.pkl", "byteorder")
+        if storage is None:
+            return None
+        start, nbytes = self._place("data/0")
+        if (
+            self._length - nbytes > _MAX_FORM_BYTES
+            or not 0 <= tensor.address - self.file.base - self._offset - start < nbytes
+        ):
+            return None
+        if any(self._members[name].header_offset > start for name in described_by if name in self._members):
+            return None
+        head, tail = (
+            self.file.read(self._offset + at, stop - at) for at, stop in ((0, start), (start + nbytes, self._length))
+        )
+        name = storage.filename.encode()
+        crc_at = (name_at := tail.rfind(name)) - _CRC_BEFORE_NAME
+        if crc_at < 0 or int.from_bytes(tail[crc_at : crc_at + _CRC_BYTES], "little") != storage.CRC:
+            return None
+        entry = bytes(tail[crc_at + _CRC_BYTES : name_at + len(name) + len(storage.extra)])
+        relative = tensor._replace(address=tensor.address - self.file.base - self._offset)
+        return _ArchiveForm(bytes(head), start + nbytes + crc_at, entry, storage, relative)
+
     def _read_old(self) -> Any:
         stream = io.BytesIO(self.file.read(self._offset, min(self._length, _MAX_OLD_PICKLE_BYTES)))
         references: list[Any] = []
@@ -232,6 +253,53 @@ class Archive:
             raise ValueError("it reaches outside its storage")
         in_bytes = tuple(step * dtype.size if extent > 1 else 0 for extent, step in zip(shape, strides, strict=True))
         return SavedTensor(dtype, shape, self.file.base + self._offset + start + offset * dtype.size, in_bytes)
+
+
+class _ArchiveForm(NamedTuple):
+    """An archive of one tensor, but for the bytes of its storage. Offsets count from the archive's start."""
+
+    head: bytes  # all that comes before the storage, the pickle included
+    crc_at: int  # in the storage's entry in the list of members
+    entry: bytes  # the rest of that entry
+    storage: zipfile.ZipInfo
+    tensor: SavedTensor  # its address is an offset too
+
+
+class TensorArchives:
+    """Opens archives that each hold one tensor. A checkpoint has thousands, and most differ only in their values.
+
+    So one that starts and ends with the same bytes as an earlier one is not parsed again.
+    """
+
+    def __init__(self) -> None:
+        self._forms: dict[Hashable, _ArchiveForm | None] = {}
+        self._read_last: dict[int, tuple[int, bytes]] = {}  # by file: an offset, and the bytes from there
+
+    def tensor(self, file: InputFile, offset: int, length: int, kind: Hashable) -> SavedTensor:
+        """Only archives of one `kind` are compared. Use it under `pickles.reading`."""
+        if form := self._forms.get((kind, length)):
+            head = self._read(file, offset, len(form.head))
+            entry = self._read(file, offset + form.crc_at, _CRC_BYTES + len(form.entry))
+            if head == form.head and entry[_CRC_BYTES:] == form.entry:
+                crc, (dtype, shape, start, strides) = int.from_bytes(entry[:_CRC_BYTES], "little"), form.tensor
+                file.crcs.expect(
+                    form.storage.filename.partition("/")[2], offset + len(head), form.storage.file_size, crc
+                )
+                return SavedTensor(dtype, shape, file.base + offset + start, strides)
+        archive = Archive(file, offset, length)
+        tensor = archive.tensor(archive.value)
+        self._forms[kind, length] = archive.form(tensor)
+        return tensor
+
+    def _read(self, file: InputFile, offset: int, length: int) -> bytes:
+        """Reads ahead, since the next archive of that file is likely to be wanted next."""
+        start, data = self._read_last.get(file.base, (0, b""))
+        if not start <= offset <= start + len(data) - length:
+            if len(self._read_last) > _FILES_READ_AHEAD:
+                self._read_last.clear()
+            with file.opened() as descriptor:
+                start, data = self._read_last[file.base] = offset, os.pread(descriptor, 2 * _MAX_FORM_BYTES, offset)
+        return data[offset - start : offset - start + length]
 
 
 def _width(storage: Any) -> int:

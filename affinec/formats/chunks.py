@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,7 +15,7 @@ from affinec.errors import LimitError
 from affinec.formats.archives import SavedTensor
 from affinec.formats.inputs import GAP
 from affinec.geometry.blocks import Blocks, cut, dense_strides, merge_axes, sort_axes
-from affinec.geometry.columns import Ints, bounds_of, expand, fingerprint, groups_of, ints
+from affinec.geometry.columns import Ints, bounds_of, changes, expand, fingerprint, ints, rows_of
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Shape
 from affinec.lower.assignments import Assignments
@@ -133,27 +132,38 @@ class Chunks(NamedTuple):
         return assignments
 
 
+class _Cut(NamedTuple):
+    """The boxes of a tensor, in order. Tensors that are cut alike share them."""
+
+    dtype: DType
+    shape: Shape
+    boxes: Sequence[Box]
+    spans: list[tuple[int, int]]  # by box: where in the tensor's bytes it starts, and where it stops
+    has_runs: bool  # whether each box is all the bytes of its span
+
+
 class UnopenedChunks:
     """Chunks whose boxes are known, and whose places are looked up only when a reader comes near them."""
 
-    def __init__(self, dtype: DType, shape: Shape, boxes: Sequence[Box], open: Callable[[Box], SavedTensor]) -> None:
-        self._dtype, self._shape, self._boxes, self._open = dtype, shape, sorted(boxes), cache(open)
-        self.origin, self.extent = (ints([box[side] for box in self._boxes]) for side in (0, 1))
-        steps = dense_strides(ints([shape]))[0] * dtype.size
-        self._first, self._last = self.origin @ steps, (self.origin + self.extent - 1) @ steps + dtype.size - 1
-        self.nbytes = math.prod(shape) * dtype.size
+    def __init__(self, cut: _Cut, open: Callable[[Box], SavedTensor]) -> None:
+        self._cut, self._open, self._parts = cut, open, dict[int, SavedTensor]()
+        self.nbytes = math.prod(cut.shape) * cut.dtype.size
         self._low, self._high = self.nbytes, 0  # the bytes that `_opened` covers
 
     def within(self, low: int, high: int) -> Chunks | ByteRuns:
         """At least the chunks that have bytes from `low` to `high`."""
         if low < self._low or high > self._high:
+            (dtype, shape, boxes, spans, has_runs), parts = self._cut, self._parts
             low, high = min(low, self._low), max(high, self._high)
-            near = np.flatnonzero((self._first < high) & (low <= self._last)).tolist()
-            chunks = Chunks.of(
-                self._dtype, self._shape, [(self._boxes[n][0], self._open(self._boxes[n])) for n in near]
-            )
-            runs = chunks.as_runs()
-            self._opened = chunks if runs is None else runs._replace(bounds=runs.bounds + self._first[near[0]])
+            near = [number for number, (start, stop) in enumerate(spans) if start < high and low < stop]
+            parts |= {number: self._open(boxes[number]) for number in near if number not in parts}
+            if has_runs and all(part.contiguous for part in parts.values()):
+                bounds = [spans[near[0]][0], *(spans[number][1] for number in near)]
+                self._opened: Chunks | ByteRuns = ByteRuns(
+                    ints([parts[number].address for number in near]), ints(bounds)
+                )
+            else:
+                self._opened = Chunks.of(dtype, shape, [(boxes[number][0], parts[number]) for number in near])
             self._low, self._high = low, high
         return self._opened
 
@@ -171,10 +181,11 @@ class ChunkedTensors:
     """Addresses beyond those of the files, where such tensors lie end to end."""
 
     def __init__(self) -> None:
-        self.lazy = False  # whether a format should leave chunks unopened, for a reader that needs few of them
+        self.lazy = False  # whether `add_unopened` leaves them so, for a reader that needs few of them
         self._tensors: list[LoadedTensor | ByteRuns | UnopenedChunks] = []
         self._opening = threading.Lock()
         self._bases = [FIRST_ADDRESS]
+        self._cuts: dict[Hashable, _Cut] = {}
         self._disjoint: set[bytes] = set()  # the fingerprints of the sets of chunks that do not overlap
 
     def add_saved(self, tensor: SavedTensor, dtype: DType | None = None) -> int:
@@ -192,11 +203,23 @@ class ChunkedTensors:
 
     def add_unopened(self, dtype: DType, shape: Shape, boxes: Sequence[Box], open: Callable[[Box], SavedTensor]) -> int:
         """As `add_chunks`, for a tensor of at least one axis. `open` finds the chunk of a box that is not empty."""
-        for origin, extent in boxes:
-            _check_inside(origin, extent, shape)
-        chunks = UnopenedChunks(dtype, shape, boxes, open)
-        self._check_boxes(chunks.origin, chunks.extent, shape)
-        return self.add(chunks)
+        if (key := (dtype, shape, *boxes)) not in self._cuts:
+            self._cuts[key] = self._checked_cut(dtype, shape, sorted(boxes))
+        chunks = UnopenedChunks(self._cuts[key], open)
+        if self.lazy and len(boxes) > 1:
+            return self.add(chunks)
+        opened = chunks.within(0, chunks.nbytes)
+        return self.add_runs(opened) if isinstance(opened, ByteRuns) else self.add(opened)
+
+    def _checked_cut(self, dtype: DType, shape: Shape, boxes: Sequence[Box]) -> _Cut:
+        for box in boxes:
+            _check_inside(*box, shape)
+        origin, extent = (ints(side) for side in zip(*boxes, strict=True))
+        self._check_boxes(origin, extent, shape)
+        steps = dense_strides(ints([shape]))[0] * dtype.size
+        start, stop = origin @ steps, (origin + extent - 1) @ steps + dtype.size
+        has_runs = bool((stop - start == extent.prod(axis=1) * dtype.size).all())
+        return _Cut(dtype, shape, boxes, list(rows_of(start, stop)), has_runs)
 
     def _check_boxes(self, origin: Ints, extent: Ints, shape: Shape) -> None:
         key = fingerprint(origin, extent)
@@ -207,12 +230,12 @@ class ChunkedTensors:
         if held != size:
             raise ValueError(f"its chunks hold {held} of its {size} elements")
 
-    def _opened(self, number: int, start: Ints, stop: Ints) -> LoadedTensor | ByteRuns:
-        """A tensor, with at least the chunks that some ranges of addresses lie in."""
+    def _opened(self, number: int, start: int, stop: int) -> LoadedTensor | ByteRuns:
+        """A tensor, with at least the chunks that a range of addresses lies in."""
         if not isinstance(tensor := self._tensors[number], UnopenedChunks):
             return tensor
         with self._opening:
-            return tensor.within(int(start.min()) - self._bases[number], int(stop.max()) - self._bases[number])
+            return tensor.within(start - self._bases[number], stop - self._bases[number])
 
     def add_runs(self, runs: ByteRuns) -> int:
         """Returns the tensor's address."""
@@ -237,8 +260,9 @@ class ChunkedTensors:
         rises = (blocks.shape == 1) | (strides >= reach(blocks.shape, strides, assignments.widths(READ))[:, 1:])
         low, high = blocks.offset[:, READ], blocks.last(READ) + 1
         order = np.argsort(numbers)[np.count_nonzero(numbers < 0) :]
-        groups = groups_of(order, numbers[order]) if len(order) else []
-        opened = {int(numbers[rows[0]]): self._opened(int(numbers[rows[0]]), low[rows], high[rows]) for rows in groups}
+        first = np.flatnonzero(changes(numbers[order]))
+        read = numbers[order[first]], np.minimum.reduceat(low[order], first), np.maximum.reduceat(high[order], first)
+        opened = {number: self._opened(number, start, stop) for number, start, stop in rows_of(*read)}
         runs = {number: tensor for number, tensor in opened.items() if isinstance(tensor, ByteRuns)}
         moved = np.isin(numbers, list(runs)) & rises.all(axis=1) & (blocks.spaces == 2)
         if not moved.any():
@@ -267,7 +291,9 @@ class ChunkedTensors:
             plain = [Reads(*(column[numbers < 0] for column in reads))]
             for number in sorted(set(numbers.tolist()) - {-1}):
                 mine = numbers == number
-                tensor = self._opened(number, reads.start[mine], (reads.start + reads.length)[mine])
+                tensor = self._opened(
+                    number, int(reads.start[mine].min()), int((reads.start + reads.length)[mine].max())
+                )
                 within = Reads(reads.start[mine] - bases[number], reads.length[mine], reads.offset[mine])
                 if isinstance(tensor, ByteRuns):
                     plain.append(tensor.resolve(within))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from affinec.errors import FormatError
-from affinec.formats.archives import Archive, SavedTensor, checked_shape, dtype_of
+from affinec.formats.archives import Archive, SavedTensor, TensorArchives, checked_shape, dtype_of
 from affinec.formats.base import Checkpoint
 from affinec.formats.chunks import Box, Chunks
 from affinec.formats.dcp_output import METADATA, DcpOutput
@@ -73,8 +73,11 @@ class DistributedCheckpoint(Checkpoint):
     def __init__(self, path: Path, prefix: str | None) -> None:
         super().__init__(path if path.is_dir() else path.parent, prefix)
         self.metadata = self.folder / METADATA
-        self._paths: dict[str, Path] = {}
+        self._files: dict[str, InputFile] = {}
         self._safetensors: dict[tuple[Path, int], dict[str, SavedChunk]] = {}
+        self._archives = TensorArchives()
+        self._forms: dict[int, tuple[DType, Shape]] = {}  # by the id of an entry, which like tensors share
+        self._boxes: dict[int, list[Box]] = {}
         self._stored: dict[str, Stored] = {}
         file = self.files.add(self.metadata)
         with reading_dcp(self.metadata):
@@ -120,13 +123,15 @@ class DistributedCheckpoint(Checkpoint):
         return {short: self.stored(name) for short, name in self.names.items() if rank == 0}
 
     def form(self, name: str) -> tuple[DType, Shape]:
-        with reading_dcp(f"`{name}` in {self.metadata}"):
-            properties = self._tensors[name]["properties"].state
-            dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
-            return dtype, checked_shape(self._tensors[name]["size"], dtype)
+        if (entry := id(self._tensors.get(name))) not in self._forms:
+            with reading_dcp(f"`{name}` in {self.metadata}"):
+                properties = self._tensors[name]["properties"].state
+                dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
+                self._forms[entry] = dtype, checked_shape(self._tensors[name]["size"], dtype)
+        return self._forms[entry]
 
     def stored(self, name: str) -> Stored:
-        if name not in self._stored and self.chunked.lazy and len(boxes := self.boxes(name)) > 1:
+        if name not in self._stored and (boxes := self.boxes(name)) and self.form(name)[1]:
             dtype, shape = self.form(name)
             with reading_dcp(f"`{name}` in {self.metadata}"):
                 address = self.chunked.add_unopened(dtype, shape, boxes, lambda box: self._chunk(name, dtype, *box))
@@ -145,11 +150,13 @@ class DistributedCheckpoint(Checkpoint):
         return [(origin, self._chunk(name, dtype, origin, shape)) for origin, shape in self.boxes(name)]
 
     def boxes(self, name: str) -> list[Box]:
-        dtype, _ = self.form(name)
-        with reading_dcp(f"`{name}` in {self.metadata}"):
-            listed = (chunk.state for chunk in self._tensors[name]["chunks"])
-            boxes = {(shape_of(chunk["offsets"]), checked_shape(chunk["sizes"], dtype)) for chunk in listed}
-            return [box for box in sorted(boxes) if math.prod(box[1])]
+        if (entry := id(self._tensors.get(name))) not in self._boxes:
+            dtype, _ = self.form(name)
+            with reading_dcp(f"`{name}` in {self.metadata}"):
+                listed = (chunk.state for chunk in self._tensors[name]["chunks"])
+                boxes = {(shape_of(chunk["offsets"]), checked_shape(chunk["sizes"], dtype)) for chunk in listed}
+            self._boxes[entry] = [box for box in sorted(boxes) if math.prod(box[1])]
+        return self._boxes[entry]
 
     def _chunk(self, name: str, dtype: DType, origin: Shape, shape: Shape) -> SavedTensor:
         with reading_dcp(f"`{name}` in {self.metadata}"):
@@ -166,8 +173,7 @@ class DistributedCheckpoint(Checkpoint):
                 if found_at != origin:
                     raise ValueError(f"it is the chunk at {list(found_at)}, but the metadata says {list(origin)}")
             else:
-                archive = Archive(file, offset, length)
-                saved = archive.tensor(archive.value)
+                saved = self._archives.tensor(file, offset, length, (dtype, shape))
             if (saved.dtype, saved.shape) != (dtype, shape):
                 raise ValueError(f"it is {saved.dtype}{list(saved.shape)}, but the metadata says {dtype}{list(shape)}")
         return saved
@@ -179,10 +185,10 @@ class DistributedCheckpoint(Checkpoint):
         if place.get("transform_descriptors"):
             raise ValueError("it was saved through a stream extension, such as compression")
         file = text_of(place["relative_path"])
-        if file not in self._paths:
-            self._paths[file] = inside(self.folder, file, self.metadata)
+        if file not in self._files:
+            self._files[file] = self.files.add(inside(self.folder, file, self.metadata))
         offset, length = counts([place["offset"], place["length"]])
-        return self.files.add(self._paths[file]), offset, length
+        return self._files[file], offset, length
 
 
 def _key_path(name: str, nested: Any) -> KeyPath:

@@ -8,6 +8,7 @@ import pickle
 import reprlib
 import struct
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
@@ -23,6 +24,8 @@ MAX_DEPTH, MAX_NESTED_ITEMS = 64, 1 << 16
 
 MAX_ARGUMENTS = 256
 """Each call copies its arguments, so a short pickle could else copy one long tuple until the memory is full."""
+
+_RECENT_OBJECTS, _MAX_REPEATED_BYTES = 16, 1 << 17
 
 _DATA_MODULES = (
     *("argparse", "collections", "copyreg", "datetime", "decimal", "enum", "fractions", "functools", "logging"),
@@ -87,17 +90,74 @@ def _measuring(load: Callable[[Any], None]) -> Callable[[Any], None]:
     return load_and_measure
 
 
+_OPCODES: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch
+
+
 class _Unpickler(pickle._Unpickler):
     """The one written in Python. The one in C allocates whatever a damaged length or memo index asks for."""
 
-    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(_OPCODES)
     stack: list[Any]
+    metastack: list[list[Any]]
+    memo: dict[int, Any]
     read: Callable[[int], bytes]
 
     def __init__(self, stream: io.BytesIO, references: list[Any]) -> None:
         super().__init__(stream, encoding="utf-8")
-        self._references = references
+        self._stream, self._data, self._references = stream, stream.getvalue(), references
+        self._recent: dict[type, dict[bytes, list[Any]]] = defaultdict(dict)  # with what those bytes put in the memo
+        self._unbuilt: list[tuple[dict[bytes, list[Any]], int, int]] = []  # its `_recent`, start and place in the memo
         self._nested: dict[int, tuple[int, int, object]] = {}  # by id: depth, items, and the value to keep the id taken
+
+    def load(self) -> Any:
+        """The base class's loop spends most of its time on frames, which only say how much may be read ahead."""
+        self.read, self.readline, self.readinto = self._stream.read, self._stream.readline, self._stream.readinto
+        self.stack, self.metastack, self.proto = [], [], 0
+        self.append = self.stack.append
+        read, memo, dispatch = self.read, self.memo, self.dispatch
+        while (code := read(1)) != pickle.STOP:
+            # These four are half of a checkpoint's metadata.
+            if code == b"\x94":  # MEMOIZE
+                memo[len(memo)] = self.stack[-1]
+            elif code == b"h":  # BINGET
+                self.stack.append(memo[read(1)[0]])
+            elif code == b"K":  # BININT1
+                self.stack.append(read(1)[0])
+            elif code == b"j":  # LONG_BINGET
+                self.stack.append(memo[int.from_bytes(read(4), "little")])
+            else:
+                dispatch[code[0]](self)
+        return self.stack.pop()
+
+    def load_newobj(self) -> None:
+        """An object whose bytes are those of a recent one of its class is that one, and is not read again.
+
+        Like tensors of a distributed checkpoint have the same description, of their chunks and all.
+        """
+        start, (kind, arguments) = self._stream.tell(), self.stack[-2:]
+        may_repeat = self.proto >= 4 and arguments == ()  # earlier protocols number what they remember
+        recent = self._recent[kind] if may_repeat else {}
+        if self._data.startswith(tuple(recent), start):
+            text = next(text for text in recent if self._data.startswith(text, start))
+            self.stack[-2:] = recent[text][:1]
+            self.memo.update(enumerate(recent[text], len(self.memo)))
+            self._stream.seek(start + len(text))
+            return
+        _OPCODES[pickle.NEWOBJ[0]](self)
+        if may_repeat:
+            self._unbuilt.append((recent, start, len(self.memo)))
+
+    def load_build(self) -> None:
+        _OPCODES[pickle.BUILD[0]](self)
+        if self._unbuilt and self.memo.get(self._unbuilt[-1][2]) is self.stack[-1]:
+            recent, start, first = self._unbuilt.pop()
+            if (stop := self._stream.tell()) - start <= _MAX_REPEATED_BYTES:
+                recent[self._data[start:stop]] = list(map(self.memo.__getitem__, range(first, len(self.memo))))
+            if len(recent) > _RECENT_OBJECTS:
+                del recent[next(iter(recent))]
+
+    def load_frame(self) -> None:
+        self.read(8)
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
@@ -121,14 +181,20 @@ class _Unpickler(pickle._Unpickler):
         self.stack.append(self.read(min(int.from_bytes(self.read(8), "little"), MAX_PICKLE_BYTES)))
 
     def measure(self, value: Any) -> None:
-        inner = [self._nested.get(id(item), (1, len(item))) for item in value if type(item) in (tuple, frozenset)]
-        if inner:
-            depth, items = 1 + max(each[0] for each in inner), len(value) + sum(each[1] for each in inner)
+        depth, items = 1, len(value)
+        for item in value:
+            if type(item) in (tuple, frozenset):
+                inner = self._nested.get(id(item)) or (1, len(item))
+                depth, items = max(depth, 1 + inner[0]), items + inner[1]
+        if depth > 1:
             if depth > MAX_DEPTH or items > MAX_NESTED_ITEMS:
                 raise pickle.UnpicklingError(f"its tuples nest over {MAX_DEPTH} deep, or {MAX_NESTED_ITEMS} items")
             self._nested[id(value)] = depth, items, value
 
 
+_Unpickler.dispatch[pickle.NEWOBJ[0]] = _Unpickler.load_newobj
+_Unpickler.dispatch[pickle.BUILD[0]] = _Unpickler.load_build
+_Unpickler.dispatch[pickle.FRAME[0]] = _Unpickler.load_frame
 _Unpickler.dispatch[pickle.BYTEARRAY8[0]] = _Unpickler.load_bytearray
 for _code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.FROZENSET:
     _Unpickler.dispatch[_code] = _measuring(_Unpickler.dispatch[_code])

@@ -1,7 +1,7 @@
 """Text to syntax tree.
 
 The loop that runs the tables is here, not in lark, because a spec may list thousands of tensors and this one is
-several times as fast, and because it decides by its state whether a word is a keyword.
+several times as fast (docs/benchmarks.md), and because it decides by its state whether a word is a keyword.
 """
 
 import re
