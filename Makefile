@@ -3,7 +3,7 @@ BIN := .venv/bin
 FRAMEWORKS := .venv-frameworks
 TORCH := torch==2.13.0
 
-.PHONY: demo demo-vllm test test-frameworks trainer-fixtures lint
+.PHONY: demo demo-vllm test test-frameworks test-vllm-releases trainer-fixtures lint
 
 demo: .venv/.demo
 	$(BIN)/affinec inspect examples/mlp.shard
@@ -16,7 +16,10 @@ test: .venv/.test
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-frameworks: $(FRAMEWORKS)/.installed
-	$(FRAMEWORKS)/bin/pytest tests/frameworks
+	$(FRAMEWORKS)/bin/pytest tests/frameworks --ignore tests/frameworks/releases
+
+test-vllm-releases: $(FRAMEWORKS)/.installed
+	tests/frameworks/releases/run $(FRAMEWORKS)
 
 trainer-fixtures: $(FRAMEWORKS)/.installed
 	tests/trainers/write $(FRAMEWORKS)
