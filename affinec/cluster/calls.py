@@ -67,7 +67,8 @@ class Caller:
         """Why the connections have ended, if they have. Every call then fails so."""
         self._lock, self._numbers = threading.Lock(), itertools.count()
         self._pending: dict[int, tuple[Future[list[Any]], Sequence[int], dict[int, Any]]] = {}
-        self._listening = in_thread(self._listen, "calls")
+        self._listening = threading.Thread(target=self._listen, name="affinec-calls", daemon=True)
+        self._listening.start()
 
     def call(self, name: str, *arguments: Any, on: Sequence[int] | None = None) -> Future[list[Any]]:
         """The results of the processes `on`, or of all, in order. It fails as soon as one of them does."""
@@ -117,4 +118,5 @@ class Caller:
 
     def close(self) -> None:
         self.control.interrupt("the trainer has left")
-        self._listening.result()
+        if threading.current_thread() is not self._listening:  # as it may be, in a collection of garbage
+            self._listening.join()

@@ -22,6 +22,7 @@ from affinec.runtime.devices import HOST, MOST_THREADS, open_device
 from affinec.runtime.transports import TRANSPORTS
 from affinec.runtime.transports.base import Lengths, MessageBuffer, Processes, Setup, Transport
 from affinec.runtime.transports.choice import TransportChoice, transport_class
+from affinec.runtime.transports.nccl import NcclTransport
 from affinec.runtime.transports.peer_arena import PeerArenaTransport
 from affinec.schedule.expand.process import RECEIVE, SEND
 from affinec.schedule.expand.steps import Steps, lay_out_arena
@@ -40,6 +41,7 @@ def describe(holdings: Holdings, digest: str, transport: str, delta: bool) -> di
         "gpu": open_device(holdings.device_names[0]).identity if len(names) == 1 and HOST not in names else None,
         "devices": " and ".join(sorted(names)),
         "cores": host.usable_cores(),
+        "nccl": NcclTransport.version() if HOST not in names else "",
         "lacks": [name for name in TRANSPORTS if not transport_class(name).installed()],
     }
 
@@ -55,7 +57,7 @@ def summarize(notes: list[dict[str, Any]]) -> dict[str, Any]:
             if value != usual:
                 both = f"it has {value[:12]}, and process {values.index(usual)} has {usual[:12]}"
                 faults[process] = f"it {difference}: {both}"
-    summary = {key: [note[key] for note in notes] for key in ("devices", "cores", "lacks")}
+    summary = {key: [note[key] for note in notes] for key in ("devices", "cores", "lacks", "nccl")}
     numbers: dict[str | None, int] = {None: -1}  # far shorter than the identities
     summary |= {key: [numbers.setdefault(note[key], len(numbers)) for note in notes] for key in ("host", "gpu")}
     return summary | {"faults": sorted(faults.items()), "address": notes[0]["address"]}
@@ -114,6 +116,9 @@ class Wiring:
             offered = left & possible.links_for(name)
             if choice == name and not offered.all():
                 raise possible.why_not_all(name)
+            if possible.differs_in_version(name) and not control.process:
+                error = possible.why_not_all(name)
+                logging.getLogger("affinec").warning("affinec uses a slower transport: %s", error)
             if not offered.any():
                 continue
             own_keys = dist.PrefixStore(name, store)

@@ -32,7 +32,7 @@ class Director:
         self._devices, self._options = json.dumps([devices for devices, _ in notes]), [options for _, options in notes]
         try:
             result = getattr(self, method)(*arguments)
-        except AffinecError as error:
+        except Exception as error:
             fault = as_fault(error)
         warnings = [note for note in dict.fromkeys(self.fleet.notes) if note not in self._told]
         self._told.update(warnings)
@@ -45,11 +45,16 @@ class Director:
         if not servers or list(servers) == self._program_for:
             return None
         self._program_for = list(servers)
-        return self.fleet.groups.delivery(list(servers.values()), "prefetch")[0][0]
+        return self._overall_program()
+
+    def _overall_program(self) -> str:
+        (program,), _ = self.fleet.groups.delivery(list(self.fleet.servers.values()), "prefetch")
+        return program
 
     def add(self, names: Sequence[str], urls: Sequence[bool], hosts: Sequence[str], version: str | None) -> None:
         added = self.fleet.add(names, urls, hosts, self._clock)
         try:
+            self._overall_program()  # which may be past a limit
             if self._last_version is None:
                 joined = [server for server in self.fleet.servers.values() if server.is_joined]
                 prepare_groups(self.fleet, joined, self._devices, self._clock)

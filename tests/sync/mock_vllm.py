@@ -1,5 +1,6 @@
 """A server with vLLM's routes, its engine core and its rules for them. The plug-in in it is the real one."""
 
+import contextlib
 import json
 import queue
 import threading
@@ -40,6 +41,9 @@ class MockWorker:
 
     def weights(self):
         return self.engine.models[0].as_loaded()
+
+    def held(self):
+        return [*self.weights().values(), torch.tensor([-1.0, -2.0] * self.engine.models[0].reloading)]
 
     def run(self, method, args, kwargs):
         return method(self, *args, **kwargs) if callable(method) else getattr(self, method)(*args, **kwargs)
@@ -171,19 +175,17 @@ class MockServer:
             return {"vllm_config": {"weight_transfer_config": self.backend and {"backend": self.backend}}}
         if route == "/generate":
             weights, version = self.core.call(self.core.generate)
-            return {
-                "values": torch.cat([each.flatten() for each in weights.values()]).unique().tolist(),
-                "version": version,
-            }
-        if route == "/state":
-            return {"paused": self.paused, "spoiled": any(each.run(_is_reloading, (), {}) for each in self.workers)}
+            return {"values": _distinct(weights.values()), "version": version}
+        if route == "/values":  # whether it answers or not. Weights that are not yet repacked count as two
+            held = self.core.call(self.core.collective_rpc, "held")
+            return {"values": _distinct(each for part in held for each in part), "version": self.version}
         if "weight" in route:
             self.collective_rpc(route[1:], body)
         return {}
 
 
-def _is_reloading(worker):
-    return worker.engine.models[0].reloading
+def _distinct(tensors):
+    return torch.cat([each.flatten() for each in tensors]).nan_to_num(-1).unique().tolist()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -199,9 +201,10 @@ class _Handler(BaseHTTPRequestHandler):
                 status, answer = 200, mock.answer(route, body)
         except Exception as error:  # a careless server, which repeats what it was sent
             status, answer = 500, {"error": {"message": f"{error} in {body} with {self.headers['Authorization']}"}}
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
+        with contextlib.suppress(ConnectionError):  # the trainer has gone
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
 
     do_POST = do_GET
 

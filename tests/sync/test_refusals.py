@@ -2,15 +2,19 @@
 
 import re
 import socket
+import sys
 import time
 import traceback
+import types
 
 import pytest
 import torch
 
 import affinec
+from affinec.integrations.vllm import register
 from affinec.sync import supervisor
 from tests.sync.conftest import SHAPES, fail
+from tests.sync.mock_vllm import MockCore
 
 
 def refusal(weights, server, **options):
@@ -61,6 +65,17 @@ def test_a_server_that_does_not_answer(serve, weights):
 def test_a_server_with_another_release_of_affinec(serve, weights, monkeypatch):
     monkeypatch.setattr(supervisor, "PROTOCOLS", [0, 0])
     assert "has another release of affinec" in refusal(weights, serve(2))
+
+
+def test_a_vllm_that_lacks_something_is_refused_by_its_name(serve, weights, monkeypatch):
+    monkeypatch.delattr(MockCore, "reset_encoder_cache")
+    assert "runs a vLLM that lacks `MockCore.reset_encoder_cache`" in refusal(weights, serve())
+
+
+def test_the_plug_in_lets_any_vllm_start(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "vllm", types.ModuleType("vllm"))
+    register()
+    assert "affinec cannot update this vLLM" in caplog.text
 
 
 def test_workers_that_cannot_reach_the_trainer(serve, weights):

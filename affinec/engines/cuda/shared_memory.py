@@ -1,6 +1,7 @@
-"""Device memory that other processes of the host can map, through CUDA IPC."""
+"""Device memory that other processes can reach: through CUDA IPC, or RDMA."""
 
 import ctypes
+import weakref
 
 from affinec.engines.cuda.compile import bindings
 from affinec.engines.cuda.driver import Gpu
@@ -24,6 +25,21 @@ def export_memory(gpu: Gpu, nbytes: int) -> tuple[int, bytes]:
             gpu.call("cuMemFree", address)
             raise
     return address, ctypes.string_at(handle.getPtr(), _HANDLE_BYTES)
+
+
+class PlainMemory:
+    """Bytes for `torch.as_tensor` that are not torch's, whose expandable segments RDMA may not be able to register."""
+
+    def __init__(self, gpu: Gpu, nbytes: int) -> None:
+        with gpu:
+            address = int(gpu.call("cuMemAlloc", max(nbytes, 1)))
+        weakref.finalize(self, _free, gpu, address).atexit = False
+        self.__cuda_array_interface__ = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+
+
+def _free(gpu: Gpu, address: int) -> None:
+    with gpu:
+        gpu.call("cuMemFree", address)
 
 
 def import_memory(gpu: Gpu, data: bytes) -> int:

@@ -44,7 +44,7 @@ class VllmOverHttp(_FourCalls):
         self.host = self._routes.host
 
     def _call(self, method: str, **arguments: Request) -> None:
-        self._routes.post(f"/{method}", arguments or None, next(iter(arguments.values()), {"do": method}))
+        self._routes.post(f"/{method}", arguments, next(iter(arguments.values()), {"do": method}))
 
     def _require(self, route: str, problem: str, help: str) -> None:
         try:

@@ -20,7 +20,7 @@ def transport_class(name: str) -> type[Transport]:
 
 
 class TransportChoice:
-    """`summary` has the columns `lacks` and `devices`, by process."""
+    """`summary` has the columns `lacks`, `devices` and `nccl`, by process."""
 
     def __init__(self, sender: Ints, receiver: Ints, processes: Processes, summary: dict[str, Any]) -> None:
         self._sender, self._receiver, self._processes, self._summary = sender, receiver, processes, summary
@@ -33,8 +33,17 @@ class TransportChoice:
     def _unfit(self, name: str) -> list[int]:
         return self._members[~transport_class(name).takes_buffers(self._processes, self._members)].tolist()
 
+    def _of_another_nccl(self) -> list[int]:
+        versions, members = self._summary["nccl"], self._members.tolist()
+        return [member for member in members if versions[member] != versions[members[0]]]
+
+    def differs_in_version(self, name: str) -> bool:
+        """Whether only that is in its way."""
+        return name == "nccl" and bool(self._of_another_nccl()) and not self._lacking(name) + self._unfit(name)
+
     def links_for(self, name: str) -> Bools:
         kind, barred = transport_class(name), self._lacking(name) + self._unfit(name)
+        barred += self._of_another_nccl() if name == "nccl" else []
         links = ~np.isin(self._sender, barred) & ~np.isin(self._receiver, barred)
         if kind.one_host:
             links &= ~self._crosses_hosts
@@ -53,6 +62,11 @@ class TransportChoice:
                 f"process {process} has its buffers on {self._summary['devices'][process]}" for process in culprits
             ]
             needs, found = kind.needs, first_few(places, 4)
+        elif self.differs_in_version(name):
+            culprits, versions = self._of_another_nccl(), self._summary["nccl"]
+            needs = "one version of NCCL"
+            found = " and ".join(f"process {each} has {versions[each]}" for each in (self._members[0], culprits[0]))
+            help = "install the same release of torch for all, or of its package `nvidia-nccl`"
         else:
             link = int(self._crosses_hosts.argmax())
             culprits = sorted([int(self._sender[link]), int(self._receiver[link])])

@@ -18,6 +18,10 @@ from affinec.runtime.transports.one_host import ArenaHandle, OneHostTransport
 from affinec.schedule.expand.process import RECEIVE
 from affinec.schedule.expand.steps import lay_out_arena
 
+_exported: dict[tuple[bytes, int], int] = {}
+"""The arenas of this process, by handle and GPU. CUDA cannot open a handle where it was made, and an engine inside the
+trainer's process is a peer like any other."""
+
 
 class IpcTransport(OneHostTransport):
     needs = "all of a process's buffers on one GPU"
@@ -38,9 +42,12 @@ class IpcTransport(OneHostTransport):
         offsets, size = lay_out_arena(self.setup.mine, self.steps, self.carried(RECEIVE), reserved=False)
         address, handle = export_memory(open_gpu(gpu_ordinal(self._device)), size)
         self._own.append(address)
+        _exported[handle, gpu_ordinal(self._device)] = address
         return address, offsets, ArenaHandle(handle)
 
     def map_arena(self, handle: ArenaHandle) -> int:
+        if address := _exported.get((handle.data, gpu_ordinal(self._device))):
+            return address
         self._mapped.append(import_memory(open_gpu(gpu_ordinal(self._device)), handle.data))
         return self._mapped[-1]
 
@@ -56,6 +63,8 @@ class IpcTransport(OneHostTransport):
         """An arena must outlive its mappings, and `close` waits for no peer. So a thread waits for them."""
         own, mapped, self._own, self._mapped = self._own, self._mapped, [], []
         device, stream = self._device, self._stream
+        for key in [key for key, address in list(_exported.items()) if address in own]:
+            del _exported[key]
 
         def let_go(name: str, addresses: list[int]) -> None:
             for address in addresses:

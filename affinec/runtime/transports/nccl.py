@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from affinec.cluster.control import first_line
@@ -41,6 +42,11 @@ class NcclTransport(Transport):
     @staticmethod
     def installed() -> bool:
         return dist.is_nccl_available()
+
+    @staticmethod
+    def version() -> str:
+        """NCCL refuses ranks whose versions differ."""
+        return ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else ""
 
     @staticmethod
     def takes_buffers(processes: Processes, members: Ints) -> Bools:

@@ -23,9 +23,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from affinec.cluster.control import first_line
 from affinec.cluster.threads import in_thread
+from affinec.engines.cuda.driver import open_gpu
+from affinec.engines.cuda.shared_memory import PlainMemory
 from affinec.geometry.columns import Bools, Ints
 from affinec.runtime.devices import HOST, gpu_ordinal
 from affinec.runtime.transports.base import Setup
@@ -197,7 +200,11 @@ class NixlTransport(PeerArenaTransport):
         """Returns the fault, if any."""
         setup, device = self.setup, self._device
         offsets, size = lay_out_arena(setup.mine, self.steps, np.ones(len(self.steps.step), bool), reserved=False)
-        memory = device.allocate(max(size, setup.bounce_bytes), on_host=not self.stages_on_gpu)
+        size = max(size, setup.bounce_bytes)
+        if self.stages_on_gpu:
+            memory = torch.as_tensor(PlainMemory(open_gpu(self._gpu), size), device=device.name)
+        else:
+            memory = device.allocate(size, on_host=True)
         self.arena, self.addresses = (memory, offsets), memory.data_ptr() + offsets
         try:
             with device.using(device.current_stream()):

@@ -2,13 +2,17 @@
 
 import contextlib
 import time
+from functools import partial
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import affinec
 from affinec.cluster import host
+from affinec.cluster.group import group_in
+from affinec.cluster.threads import in_thread
 from affinec.runtime.pipeline import Pipeline
 from affinec.runtime.transports import ipc
 from tests.engines.cuda.stand_in import torch_cuda, worker
@@ -54,6 +58,25 @@ def gloo_joins_the_hosts(kit, transport):
         deltas_and_snapshots(kit, "auto")
         with pytest.raises(affinec.TransferError, match=r"`ipc` needs .* one Linux host.* and process 2 are not"):
             Job(kit, RESHARD).prepare("ipc")
+
+
+def a_peer_in_the_same_process_needs_no_mapping(kit, transport):
+    """As an engine inside the trainer's process is."""
+    text = (
+        "tensor w : f32[64]\nlayout a on mesh(r = 1) { w = w }\nlayout b on mesh(r = 1) at 1 { w = w }\nreshard a -> b"
+    )
+    program, store, values = affinec.compile(affinec.parse(text)), dist.HashStore(), {"w": torch.arange(64.0)}
+    sides = [{side: {"w": kit.empty(values["w"], kit.gpu())}} for side in ("source", "target")]
+    kit.fill(sides[0]["source"], values)
+
+    def member(process):
+        with affinec.prepare(program, group=group_in(store, "", process, 2), **sides[process]) as transfer:
+            return transfer.run(verify=True).checksums and transfer.transports
+
+    refusal = affinec.TransferError("invalid device context")
+    with _on_one_gpu(kit), mock.patch.object(ipc, "import_memory", side_effect=refusal):
+        members = [in_thread(partial(member, process), "member") for process in range(2)]
+        assert [each.result() for each in members] == [("ipc",)] * 2
 
 
 def a_host_without_ipc_falls_back_to_gloo(kit, transport):
@@ -105,6 +128,7 @@ IPC_CHECKS = [
     *ON_IPC,
     (processes_that_share_a_gpu_use_ipc_and_no_host_memory, "auto"),
     (gloo_joins_the_hosts, "auto"),
+    (a_peer_in_the_same_process_needs_no_mapping, "auto"),
     (a_host_without_ipc_falls_back_to_gloo, "auto"),
     (a_missing_wait_gives_wrong_bytes, "ipc"),
     (an_arena_outlives_its_mappings_and_close_waits_for_no_peer, "ipc"),

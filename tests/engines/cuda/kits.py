@@ -119,6 +119,7 @@ class StandInKit(_Kit):
         cuda_device.torch = SimpleNamespace(device=torch.device, uint8=torch.uint8, empty=torch_cuda.empty)
         devices.device_name, gloo.GlooTransport = torch_cuda.device_name, _WatchedGloo
         dist.is_nccl_available, dist.ProcessGroupNCCL = lambda: True, torch_nccl.ProcessGroupNCCL
+        torch.cuda.nccl.version = lambda: (2, 29, 7)
 
     def _allocate(self, nbytes, device):
         return torch_cuda.empty(nbytes, torch.uint8, device)

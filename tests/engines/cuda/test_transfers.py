@@ -1,5 +1,6 @@
 """Whole transfers by several processes, each with the stand-in driver and the fakes of `torch.cuda` and NCCL."""
 
+import logging
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
@@ -26,6 +28,16 @@ from tests.launch import launch
 def _waits_and_allocations():
     names = "cuStreamSynchronize", "cuEventSynchronize", "cuCtxSynchronize", "cuMemAlloc", "cuMemAllocAsync"
     return sum(worker.library.stand_in_calls(name.encode()) for name in names)
+
+
+def another_version_of_nccl_is_gone_around_with_the_cure(kit, transport):
+    version, logger = (2, 29 + dist.get_rank(), 7), logging.getLogger("affinec")
+    with mock.patch.object(torch.cuda.nccl, "version", lambda: version), mock.patch.object(logger, "warning") as warn:
+        job = Job(kit, RESHARD)
+        with job.prepare(transport) as transfer:
+            transfer.run(verify=True)
+            assert "nccl" not in transfer.transports
+    assert dist.get_rank() or "install the same release of torch" in str(warn.call_args.args[1])
 
 
 def nccl_is_chosen_and_the_host_only_queries(kit, transport):
@@ -170,6 +182,7 @@ CHECKS = [
     *ON_GLOO,
     *ON_NCCL,
     (nccl_is_chosen_and_the_host_only_queries, "auto"),
+    (another_version_of_nccl_is_gone_around_with_the_cure, "auto"),
     *IPC_CHECKS,
     (transfers_that_are_queued_in_opposite_orders_do_not_deadlock, "nccl"),
     (the_host_stays_near_the_gpu, "nccl"),

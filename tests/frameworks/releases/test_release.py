@@ -22,7 +22,7 @@ def fsdp_trainer(url):
 
 def test_log_probabilities_follow_an_fsdp_trainer_and_the_server_outlives_it(tmp_path):
     tiny_llama(seed=0).save_pretrained(tmp_path)
-    options = ("--dtype=float32", "--skip-tokenizer-init", "--tensor-parallel-size=2")
+    options = ("--dtype=float32", "--skip-tokenizer-init", "--tensor-parallel-size=2", "--tokens-only")
     with RealServer(tmp_path, tmp_path / "log", *options, environment={"STAND_IN_REPACKS": "1"}) as server:
         url = server.wait().url
         errors = launch(fsdp_trainer, 2, url)
