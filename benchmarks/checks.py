@@ -1,10 +1,12 @@
 """What the checks of a live transfer cost: python benchmarks/checks.py
 
 One process sends 256 MiB of bf16 to another through shared memory, with one thread each. A time is the median over
-runs of the slower process. The narrowed source is the same in f32.
+runs of the slower process. The narrowed source is the same in f32, and the replicated one is on both processes.
 """
 
 from __future__ import annotations
+
+import statistics
 
 import torch
 import torch.distributed as dist
@@ -39,6 +41,11 @@ def measure() -> dict[str, float]:
         }
         times = together(sides, REPEATS)
         times |= together({"start(snapshot=True), and wait": lambda: plain.start(snapshot=True).wait()}, REPEATS)
+    with affinec.prepare_state_dicts(held(dist.get_rank(), torch.bfloat16), target) as replicated:
+        replicated.timeline = []
+        times |= together({"run, from a replicated source": replicated.run}, REPEATS)
+        compared = [each.end - each.start for each in replicated.timeline if each.phase == "verify"]
+        times["of which, comparing the replicas"] = statistics.median(compared)
     if not all(map(torch.equal, target.values(), held(1, torch.bfloat16).values())):
         raise SystemExit("the result is wrong")
     return times

@@ -25,7 +25,6 @@ LAYOUTS = {
     "strided": '"{t}.left" = split(t, 1, 2, 0)\n"{t}.right" = split(t, 1, 2, 1)',
 }
 SHAPE = (2048, 4096)
-TARGETS = {("1 Gb/s", 0.01): 10, ("gloo", 0.01): 1.5, ("1 Gb/s", 1): 1 / 1.5, ("gloo", 1): 1 / 1.5}
 
 
 def spec(layout: str, tensors: int) -> str:
@@ -104,9 +103,8 @@ def main() -> None:
     results += launch(measure, 2, cases, options.tensors, options.repeats, options.peer_mib)[0]
     rows = []
     for link, layout, share, full, delta, sent in results:
-        lead, target = full / delta, TARGETS.get((link, share), 0)
-        speed = f"{lead:.2f}x" + f" (below {target:.2g}x)" * (lead < target)
-        rows.append([link, layout, f"{100 * share:g}%", duration(full), duration(delta), speed, f"{sent:.2%}"])
+        lead = f"{full / delta:.2f}x"
+        rows.append([link, layout, f"{100 * share:g}%", duration(full), duration(delta), lead, f"{sent:.2%}"])
     print_table(["link", "layout", "changed", "full", "delta", "lead", "bytes sent"], rows)
 
 

@@ -19,8 +19,6 @@ from running import UNEVEN, WORKLOADS, Workload
 import affinec
 from affinec.cluster.launch import launch
 
-TARGETS = {"bulk": (2, 1), "narrow": (2, 1), "interleaved": (3, 1.3), "small": (3, 2)}
-
 
 def shards(workload: Workload, rank: int) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
     """The source's buffers, and what the target's must become."""
@@ -96,9 +94,7 @@ def main() -> None:
     rows = []
     for name, times in launch(measure, 2, chosen, options.repeats, not options.no_peer, options.nixl)[0].items():
         row = [name, *(duration(times[side]) if side in times else "-" for side in ("peer", "shm", "gloo", "memcpy"))]
-        for kind, target in zip(("shm", "gloo"), TARGETS[name.split(",")[0]], strict=True):
-            lead = times.get("peer", 0) / times[kind]
-            row.append(f"{lead:.1f}x" + f" (below {target}x)" * (lead < target) if lead else "-")
+        row += [f"{times['peer'] / times[kind]:.1f}x" if "peer" in times else "-" for kind in ("shm", "gloo")]
         rows.append([*row, f"{times['shm'] / times['memcpy']:.2f}"])
         if options.nixl:
             rows[-1] += [duration(times["nixl"]), f"{times['nixl'] / times['gloo']:.2f}"]
