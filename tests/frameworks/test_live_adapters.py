@@ -121,7 +121,7 @@ def test_an_adapter_on_one_of_two_tied_weights_unties_them():
         sent(model, tied(1))
     with model.disable_adapter():
         transfer = affinec.prepare_state_dicts(model, tied(1))
-    with transfer, pytest.raises(affinec.TransferError, match="were tied, and now have different adapters"):
+    with transfer, pytest.raises(affinec.TransferError, match="were prepared as one tied tensor, and differ"):
         transfer.run()
     model = adapted(tied(), target_modules=["embed_tokens"], ensure_weight_tying=True)
     assert_same_logits(sent(model, tied(1)), model)

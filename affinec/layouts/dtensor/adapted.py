@@ -28,6 +28,17 @@ class MergedShard(NamedTuple):
     def device(self) -> torch.device:
         return self.base.device
 
+    def numel(self) -> int:
+        return self.base.numel()
+
+
+def without_adapters(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, MergedShard]]:
+    """The state with base weights in place of merged shards, and those."""
+    if MergedShard not in map(type, state.values()):
+        return state, {}
+    shards = {key: value for key, value in state.items() if type(value) is MergedShard}
+    return {**state, **{key: shard.base for key, shard in shards.items()}}, shards
+
 
 class AdaptedWeights:
     """Those of one module. Their factors stay where they are while their ranks do, so that nothing is bound anew."""

@@ -14,7 +14,7 @@ from affinec.errors import InvalidMapError
 from affinec.geometry.columns import Ints, ints
 from affinec.ir.dtypes import DType, as_dtype
 from affinec.ir.layout import Shape
-from affinec.layouts.dtensor.adapted import MergedShard
+from affinec.layouts.dtensor.adapted import MergedShard, without_adapters
 from affinec.layouts.dtensor.group_state import MeshPosition, StateEntry, TensorPlacement
 from affinec.layouts.dtensor.placements import held_runs, length, possible_cuts
 from affinec.layouts.dtensor.values import Placed, mesh_coordinate, placed_as
@@ -34,8 +34,7 @@ def describe(
     # A model has few kinds of tensors, however many it has.
     kinds: dict[Hashable, tuple[DType, TensorPlacement, bool]] = {}
     addresses = []
-    merged = {name: shard for name, shard in tensors.items() if type(shard) is MergedShard}
-    tensors = {**tensors, **{name: shard.base for name, shard in merged.items()}} if merged else tensors
+    tensors, merged = without_adapters(tensors)
     for name, local in tensors.items():
         value, shape = state_dict[name], local.shape
         placed = placement_key(value) if isinstance(value, DTensor) else placed_as(name, value)

@@ -13,7 +13,7 @@ import torch
 
 from affinec.cluster.torch_private import dtensor_spec, dtensor_specs, gather_counter, placement_key
 from affinec.errors import InvalidMapError, first_few
-from affinec.layouts.dtensor.adapted import MergedShard
+from affinec.layouts.dtensor.adapted import MergedShard, without_adapters
 from affinec.layouts.dtensor.copied_entries import copied_entries
 from affinec.layouts.dtensor.modules import ModuleReader, merged_chunks, settle
 from affinec.layouts.dtensor.owners import Owners, storages_of
@@ -57,7 +57,6 @@ class LiveState(dict[str, Any]):
         self.merged: dict[str, MergedShard] = {}
         """The entries that are only base weights, with the adapters that are merged into them."""
         self._unwrap, self._only = unwrap, only
-        self._ties: list[tuple[str, str]] | None = None  # the names that were one weight at the first read
         self._owners = Owners(side) if follows_owners else None
         self._readers: list[ModuleReader] = []  # none where a state dict was given or returned
         self._keys: list[str] | None = None
@@ -114,7 +113,7 @@ class LiveState(dict[str, Any]):
 
         Not `with_peers`, it leaves the factors of adapters as they were.
         """
-        state, shards = _without_adapters(self._state_dict(settles=True, with_peers=with_peers))
+        state, shards = without_adapters(self._state_dict(settles=True, with_peers=with_peers))
         is_first = self._keys is None
         if (keys := list(state)) != self._keys:
             self._name(keys, state)
@@ -133,24 +132,6 @@ class LiveState(dict[str, Any]):
             self.update(named)
             self._objects = objects
         self.merged = {self._names[key]: shard for key, shard in shards.items() if key in self._names}
-        self._check_ties()
-
-    def _check_ties(self) -> None:
-        """A program has one tensor for two tied names. An adapter on one of them makes them two."""
-        if self.side != "source" or not self._readers:
-            return
-
-        def terms(name: str) -> Hashable:
-            return self.merged[name].identity if name in self.merged else ()
-
-        if self._ties is None:
-            first_name: dict[Hashable, str] = {}
-            pairs = ((name, first_name.setdefault((id(value), terms(name)), name)) for name, value in self.items())
-            self._ties = [(name, first) for name, first in pairs if name != first]
-        for name, first in self._ties:
-            if terms(name) != terms(first) and self.ignored.isdisjoint((name, first)):
-                message = f"the source's `{first}` and `{name}` were tied, and now have different adapters"
-                raise InvalidMapError(message, help="prepare anew")
 
     def replaced_by(self, given: Weights) -> LiveState:
         """What the user has passed to `rebind` in place of this. With None, it is the same side as it is now."""
@@ -159,7 +140,6 @@ class LiveState(dict[str, Any]):
         other._only, other._owners = self._only, copy.copy(self._owners)
         other._prepared_names = self._prepared_names if self._only is None else None
         other._placed = {name: placed for name, placed in self._placed.items() if placed}
-        other._ties = self._ties
         other.read(with_peers=False)
         if other.modules and other._owners:
             other._owners = Owners(self.side)  # they would keep the models of the old dict alive
@@ -276,14 +256,6 @@ class LiveTarget(LiveState):
             for model in self.whole_models if self.config or not self.modules else ():
                 set_buffers(model, computed_buffers(model, self.ignores, strict=False), keeps_rounded=True)
             self._buffers = buffers
-
-
-def _without_adapters(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, MergedShard]]:
-    """The state with base weights in place of merged shards, and those."""
-    if MergedShard not in map(type, state.values()):
-        return state, {}
-    shards = {key: value for key, value in state.items() if type(value) is MergedShard}
-    return {**state, **{key: shard.base for key, shard in shards.items()}}, shards
 
 
 def _stands_for(placed: Placed | None, first: Placed | None) -> bool:

@@ -19,6 +19,7 @@ from affinec.geometry.radix import digits_of, to_boxes
 from affinec.ir.budget import rank_at
 from affinec.ir.dtypes import DType, as_dtype
 from affinec.ir.layout import Buffer, LayoutIR, Shape
+from affinec.layouts.dtensor.adapted import MergedShard, without_adapters
 from affinec.layouts.dtensor.local_factors import LocalFactors
 from affinec.layouts.dtensor.values import same_objects
 from affinec.lower.merges import MERGED
@@ -95,6 +96,7 @@ class Side:
         self.name, self.given = name, {} if given is None else given
         if not isinstance(self.given, Mapping):
             raise TransferError(f"the {name} must map buffer names to tensors, not be a {type(given).__name__}")
+        self.given, self._shards = without_adapters(self.given)
         rank = rank_at(getattr(program.endpoints, name), process)
         held = getattr(program, name).held_by(rank)
         named = {buffer.name for _, buffer, _ in held}
@@ -120,8 +122,13 @@ class Side:
         self.factors = self._factors_now()
         """By name, those of the buffers that adapters are merged into."""
 
+    @property
+    def _merged(self) -> Mapping[str, MergedShard]:
+        """A `LiveState` keeps them beside its entries, and up to date."""
+        return getattr(self.given, "merged", self._shards)
+
     def _factors_now(self) -> dict[str, LocalFactors]:
-        merged = getattr(self.given, "merged", None)
+        merged = self._merged
         return {name: merged[name].factors for name in self._names if name in merged} if merged else {}
 
     def _check(self, layout: LayoutIR, rank: Any, held: list[tuple[int, Buffer, int]], values: list[Any]) -> None:
@@ -129,7 +136,7 @@ class Side:
         faults: list[str] = []
         for (_, buffer, variant), value in zip(held, values, strict=True):
             if value is not None or buffer.name in self.given:
-                stored = _as_stored(buffer, value) if buffer.name in getattr(self.given, "merged", ()) else buffer
+                stored = _as_stored(buffer, value) if buffer.name in self._merged else buffer
                 fault = buffer_fault(local_tensor(value), stored, variant, self.name == "target")
                 fault = fault or placements.fault(value, buffer, variant)
             else:
