@@ -51,7 +51,7 @@ _GPU_GRACE = 5.0
 _never_freed: list[torch.Tensor] = []
 
 
-def _release(resources: contextlib.ExitStack, owner: int) -> None:
+def close_unless_forked(resources: contextlib.ExitStack, owner: int) -> None:
     """A forked child, such as a data loader's, must leave its parent's connections open."""
     if os.getpid() == owner:
         resources.close()
@@ -102,7 +102,7 @@ class Transfer:
         self._control = control = Control(self.process, size, _DEFAULT_TIMEOUT)
         self._resources = contextlib.ExitStack()
         self._resources.callback(control.close)
-        self._release = weakref.finalize(self, _release, self._resources, os.getpid())
+        self._release = weakref.finalize(self, close_unless_forked, self._resources, os.getpid())
         with self._refusing():
             with contextlib.suppress(AffinecError):  # raised below, where all processes hear of it
                 control.timeout = checked_timeout(timeout)

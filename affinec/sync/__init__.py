@@ -2,7 +2,8 @@
 
 The first trainer directs everything, by calls to the other trainers and to the servers' workers. Each worker says what
 its engine's loader would do with the trainer's tensors, the first trainer compiles programs from that, and a *group* of
-the trainers and some servers' workers runs them inside the engine's reload.
+the trainers and some servers' workers runs them inside the engine's reload. (The keyword `group` is torch's group of
+the trainers alone.)
 
     on every trainer        sync.py (start here), connect.py, settings.py, trainer.py, source.py, clients.py, stats.py
     on the first trainer    director.py, fleet.py, server.py, update.py, groups.py, checks.py, instalments.py,

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from affinec.errors import InvalidMapError, first_few
+from affinec.errors import InvalidMapError, first_few, some
 from affinec.ir.dtypes import FLOAT_BITS
 from affinec.ir.layout import Tensor
 from affinec.layouts.dsl.config import config_value
@@ -47,8 +47,8 @@ def check_tensors(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor],
         if tensor.numel and not count:
             skipped.append(name)
     if lacking := _lacking_in_served_modules(skipped, facts, tensors):
-        raise _another_model(server, f"it has no place for {_listed(lacking)}")
-    notes = [f"the loader of {server} skips {_listed(skipped)}"] if skipped else []
+        raise _another_model(server, f"it has no place for {some(lacking)}")
+    notes = [f"the loader of {server} skips {some(skipped)}"] if skipped else []
     return notes + [f"{server} {note}" for note in dict.fromkeys(needs.note for needs in workers) if note]
 
 
@@ -63,10 +63,6 @@ def _parts_in_use(workers: Sequence[Needs]) -> dict[str, set[tuple[int, ...]]]:
 
 def _another_model(server: str, cause: str, help: str = _SAME_MODEL) -> InvalidMapError:
     return InvalidMapError(f"{server} does not run the trainer's model: {cause}", help=help)
-
-
-def _listed(names: Sequence[str]) -> str:
-    return first_few([f"`{name}`" for name in names], 5)
 
 
 def _explained(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor], refusal: Refusal) -> InvalidMapError:

@@ -22,9 +22,13 @@ class Director:
         self.fleet = fleet
         self._count = 0  # of the runs, from the highest version that a server had when it was added
         self._last_version: str | None = None
-        self._lost: dict[str, str] = {}  # with the cause, in this call
-        self._told: set[str] = set()
-        self._program_for: list[str] = []  # the servers whose program the trainers have
+        self._told: set[str] = set()  # the notes that the user has been warned of
+        self._program_for: list[list[list[str]]] = []  # the needs of the servers whose program the trainers have
+        # Of the call under way
+        self._clock = PhaseClock()
+        self._lost: dict[str, str] = {}  # with the cause
+        self._devices = ""  # of the trainers' buffers
+        self._options: list[Any] = []  # of each trainer's run
 
     def report(self, method: str, arguments: Sequence[Any], notes: list[Any]) -> dict[str, Any]:
         """Calls a method. `notes` has each trainer's devices, and the options of its run."""
@@ -41,10 +45,10 @@ class Director:
         return {"result": result, "fault": fault, "program": self._new_program(), **news}
 
     def _new_program(self) -> str | None:
-        servers = self.fleet.servers
-        if not servers or list(servers) == self._program_for:
+        needs = [server.needs for server in self.fleet.servers.values()]
+        if not needs or needs == self._program_for:
             return None
-        self._program_for = list(servers)
+        self._program_for = needs
         return self._overall_program()
 
     def _overall_program(self) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -35,7 +34,7 @@ class Reloadable:
         return SkeletonCopier(self.module).skeleton()
 
     def is_filled(self, weight: torch.Tensor, writes: Collection[Strided]) -> bool:
-        return sum(math.prod(each.shape) * each.dtype.itemsize for each in writes) >= weight.nbytes
+        return sum(each.nbytes for each in writes) >= weight.nbytes
 
     def may_stay_unloaded(self, skeleton: torch.nn.Module, name: str, weight: torch.Tensor) -> bool:
         """Whether checkpoints may lack this weight."""

@@ -4,13 +4,14 @@ import os
 import secrets
 import socket
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from affinec.cluster import host
 from affinec.cluster.calls import Caller
 from affinec.cluster.threads import in_thread
 from affinec.errors import LimitError
+from affinec.ir.layout import LayoutIR, Tensor
 from affinec.sync.checks import check_config, check_tensors
 from affinec.sync.group import pack
 from affinec.sync.groups import SyncGroups, unpack_needs
@@ -25,7 +26,12 @@ from affinec.sync.trainer import Trainer
 
 
 class Fleet:
+    # The first server to join settles these.
     groups: SyncGroups
+    _first: Server  # whose files say what the tensors are called
+    _layout: LayoutIR  # of the trainers' buffers
+    _tensors: Mapping[str, Tensor]  # as the servers' loaders expect them
+    _listed: str  # the same, packed
 
     def __init__(
         self, trainer: Trainer, trainers: Caller, settings: SyncSettings, weights: TrainerWeights, hosts: Sequence[str]
@@ -35,7 +41,6 @@ class Fleet:
         self._hosts, self._address, self._secret = list(hosts), "", secrets.token_hex(32)
         self.servers: dict[str, Server] = {}
         self.notes: list[str] = []  # for the user
-        self._first: Server | None = None  # whose files say what the tensors are called
 
     def add(self, names: Sequence[str], urls: Sequence[bool], hosts: Sequence[str], clock: PhaseClock) -> list[Server]:
         """If one is refused, none is added."""
@@ -58,13 +63,17 @@ class Fleet:
 
     def join_again(self, server: Server) -> None:
         """For one whose session has ended, as when it was restarted."""
-        self.groups.close_those_of(server)
+        self.leave(server)
         self._join(server, take_over=False)
         self._survey(server)
         self._reserve_memory([server] if self.prefetches(server) else [])
 
     def remove(self, server: Server) -> None:
         self.servers.pop(server.name, None)
+        self.leave(server)
+
+    def leave(self, server: Server) -> None:
+        """Ends its session. Unless it is removed, it joins again in its next update."""
         self.groups.close_those_of(server)
         server.leave()
 
@@ -90,8 +99,7 @@ class Fleet:
         if self._address and (name == "127.0.0.1" or not self._address.startswith("127.0.0.1:") or port):
             return
         for server in self.servers.values():
-            self.groups.close_those_of(server)
-            server.leave()
+            self.leave(server)
         with host.listen("127.0.0.1") as probe:
             address = f"{name}:{port or probe.getsockname()[1]}"
         self.trainers.call("reach_store", address, self._secret).result()
@@ -115,7 +123,6 @@ class Fleet:
         self.groups = SyncGroups(self.trainers, self.settings, compiler)
 
     def _served_form(self, server: Server) -> ServedForm:
-        assert self._first
         configs = {each.name: each.facts.storage for each in (self._first, server)}
         return served_form(self._layout, self._first.facts.shapes, configs)
 
@@ -135,7 +142,7 @@ class Fleet:
         """A process that takes more host memory than there is would be killed."""
         needed = Counter[str]()
         for server in servers:
-            answers = server.call("reserve", True)
+            answers = server.call("memory_to_prefetch")
             for worker, described in zip(server.order, server.described, strict=True):
                 size, available = answers[worker]
                 needed[described["host"]] += size
@@ -146,7 +153,7 @@ class Fleet:
                         help="free some, or leave out `prefetch`",
                     )
         for server in servers:
-            server.call("reserve", False)
+            server.call("reserve")
 
     def close(self) -> None:
         for server in self.servers.values():

@@ -79,11 +79,14 @@ def unpack_delivery(packed: list[Any]) -> Delivery:
 class SyncGroup:
     """After any error it is closed, and the first trainer opens another."""
 
+    party: Party  # once it is open
+
     def __init__(self, store: dist.Store, name: str, process: int, size: int, timeout: float) -> None:
         self._members, self._control = group_in(store, name, process, size), Control(process, size, timeout)
         self._in_use = threading.RLock()
         self.transfers: dict[int, Transfer] = {}  # by program
         self._buffers: dict[int, dict[str, torch.Tensor]] = {}  # the dicts that the transfers read
+        self._instalments: list[Instalment] = []
         self._closed = False
 
     def open(self, delivery: Delivery, party: Party, options: Mapping[str, Any]) -> None:

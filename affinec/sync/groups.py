@@ -70,8 +70,8 @@ class SyncGroups:
         key = GroupKey(tuple(server.session for server in servers), kind, devices)
         names = [server.name for server in servers]
         for other in list(self._open):
-            is_outdone = len(servers) > 1 or len(other.sessions) == 1
-            if other != key and is_outdone and not set(other.sessions).isdisjoint(key.sessions):
+            is_replaced = len(servers) > 1 or len(other.sessions) == 1  # going alone once leaves a shared one open
+            if other != key and is_replaced and not set(other.sessions).isdisjoint(key.sessions):
                 self._close(other)
         if key not in self._open:
             with clock.phase("compile", *names):

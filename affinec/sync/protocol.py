@@ -15,7 +15,7 @@ from typing import Any
 from affinec.cluster.rendezvous import PROTOCOL
 from affinec.errors import AffinecError, TransferError
 
-PROTOCOLS = [3, PROTOCOL]
+PROTOCOLS = [4, PROTOCOL]
 """Raise the first with any change to what trainers and servers say to each other in this folder."""
 
 Request = dict[str, Any]

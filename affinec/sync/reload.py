@@ -3,15 +3,13 @@
 import threading
 from collections.abc import Mapping, Sequence
 
-import torch
-
 from affinec.errors import TransferError, some
 from affinec.ir.layout import Tensor
 from affinec.sync.buffers import Buffers, wait_for_device
 from affinec.sync.engine import WorkerEngine
 from affinec.sync.instalments import group_by_layer
 from affinec.sync.needs import Needs, Refusal
-from affinec.sync.served_model import ServedModel, sample_of
+from affinec.sync.served_model import FrozenWeights, ServedModel, sample_of
 from affinec.sync.survey import survey_models
 
 
@@ -21,7 +19,7 @@ class WorkerWeights:
         self.last_update: list[str] | None = []
         """The name and the version of the last update. It is empty before the first, and None while they are mixed."""
         self._reloading: ServedModel | None = None
-        self._frozen: list[torch.Tensor] | None = None  # copies, from the start of a reload until one succeeds
+        self._frozen: FrozenWeights | None = None  # copies, from the start of a reload until one succeeds
         self._surveying = threading.Lock()
         self._surveyed: tuple[object, list[ServedModel] | Refusal] | None = None
 
@@ -52,13 +50,14 @@ class WorkerWeights:
         self.abort()
         self.engine.begin_update()
         if self._frozen is None:
-            self._frozen = [each.to("cpu", copy=True) for each in served.frozen_tensors()]
+            self._frozen = {key: each.to("cpu", copy=True) for key, each in served.frozen_weights().items()}
         self.last_update, self._reloading = None, served
         served.start_reload()
 
     def take(self, served: ServedModel, prefetched: Buffers) -> None:
+        """Begins a reload, and writes all that was prefetched."""
         self.start(served)
-        served.views()
+        served.views()  # which `write` copies into
         for names in group_by_layer(prefetched).values():
             served.write({name: prefetched[name] for name in names})
 
@@ -68,8 +67,13 @@ class WorkerWeights:
         wait_for_device(served.device)
         served.finish_reload()
         # An engine repacks all that it has, and would do so a second time to these.
-        for weight, kept in zip(served.frozen_tensors(), self._frozen, strict=True):
-            weight.copy_(kept)
+        for (model, name), weight in served.frozen_weights().items():
+            if (model, name) not in self._frozen:
+                raise TransferError(
+                    f"`{name}` cannot be left out, as an update that broke off was writing it",
+                    help="run once without ignoring it, or restart the server",
+                )
+            weight.copy_(self._frozen[model, name])
         wait_for_device(served.device)
 
     def finish(self, update: str, version: str) -> None:

@@ -21,6 +21,9 @@ from affinec.sync.tracer import PlainCopy, Strided
 
 _MOST_SAMPLED_BYTES = 256 << 20
 
+FrozenWeights = dict[tuple[Reloadable, str], torch.Tensor]
+"""By model and name."""
+
 
 class _BufferUse(NamedTuple):
     survey: Survey
@@ -70,8 +73,12 @@ class ServedModel:
         self.needs = Needs({}, [], {}, surveys[0].ties_head, surveys[0].note)
         for survey in surveys:
             self._add_buffers(survey, tensors)
-        self._addresses: list[int] | None = None
+        self._addresses: list[int] | None = None  # of the weights, when the views were made
         self._views: dict[str, torch.Tensor] = {}
+        # For a reload that goes module by module. A module is known by its model and its name.
+        self._modules_of: dict[str, list[tuple[Reloadable, str]]] = {}  # by staged buffer: those that it writes
+        self._awaited = defaultdict[tuple[Reloadable, str], set[str]](set)  # the staged buffers that each still lacks
+        self._opened = set[tuple[Reloadable, str]]()  # those that have got slices. The loader opens the others
 
     def _add_buffers(self, survey: Survey, tensors: Mapping[str, Tensor]) -> None:
         whole = survey.whole(self._sample if survey is self._surveys[0] else ())
@@ -110,9 +117,8 @@ class ServedModel:
         return self._views
 
     def start_reload(self) -> None:
-        # By model and module: the staged buffers that it still waits for. Only one that has slices is opened here.
-        self._awaited = defaultdict[tuple[Reloadable, str], set[str]](set)
-        self._opened = set[tuple[Reloadable, str]]()
+        self._awaited.clear()
+        self._opened.clear()
         self._modules_of = {buffer: self._modules_written_by(buffer) for buffer in self.needs.staged}
         for buffer, modules in self._modules_of.items():
             for module in modules:
@@ -175,14 +181,15 @@ class ServedModel:
         for survey in self._surveys:
             survey.model.abort_reload()
 
-    def frozen_tensors(self) -> list[torch.Tensor]:
+    def frozen_weights(self) -> FrozenWeights:
         """What a reload must leave as it is: the frozen weights, and what repacking has made of them."""
-        found = []
+        found: FrozenWeights = {}
         for survey in self._surveys:
-            frozen = set(survey.frozen)
-            modules = set(map(_module_of, frozen)) - set(map(_module_of, survey.trace.writes)) if frozen else ()
-            weights = loadable_tensors(survey.model.module) if frozen else ()
-            found += [each.data for name, each in weights if name in frozen or _module_of(name) in modules]
+            if frozen := set(survey.frozen):
+                modules = set(map(_module_of, frozen)) - set(map(_module_of, survey.trace.writes))
+                for name, weight in loadable_tensors(survey.model.module):
+                    if name in frozen or _module_of(name) in modules:
+                        found[survey.model, name] = weight.data
         return found
 
     def digests(self) -> dict[str, bytes]:

@@ -1,5 +1,6 @@
 """One server, as the first trainer sees it: the requests to its supervisor, and the session with its workers."""
 
+import math
 import secrets
 import time
 from collections.abc import Sequence
@@ -23,20 +24,34 @@ _PING_EVERY = 1.0
 class Server:
     """Its methods raise what has gone wrong with it. One thread at a time uses it."""
 
+    # It has these once it has joined.
     workers: Caller
+    order: list[int]
+    """By rank, each worker's place in the results of `workers`, which are in the order in which they came."""
+    described: list[dict[str, Any]]
+    """By rank, what each worker said of itself when it joined."""
     facts: ModelFacts
     needs: list[list[str]]
-    """Packed, by worker in the order of their ranks, and then by the way of filling it."""
+    """Packed, by rank and then by the way of filling the worker."""
 
     def __init__(self, name: str, is_url: bool, trainers: Caller, timeout: float) -> None:
         self.name, self._is_url, self._trainers, self._timeout = name, is_url, trainers, timeout
         self.session = ""
         self.cohort = ""  # only servers with the same one share a group
-        self.drains_slowly = self.is_unchecked = False
+        self.drains_slowly = False  # in its last pause, so it is not waited for in the next
+        self.is_unchecked = False  # its next update is to be compared with its engine's own loader
+        self._owners: list[int] = []  # the trainers through whose clients it is reached
+        self._owner_of: list[int] = []  # the same for each worker, in the order in which they came
+        self._updating = Future[Any]()  # the last `update` request
 
     @property
     def is_joined(self) -> bool:
         return bool(self.session) and not self.workers.failure
+
+    @property
+    def has_several_engines(self) -> bool:
+        """Each has a supervisor of its own."""
+        return len(self._owners) > 1 or any(worker["place"][0] for worker in self.described)
 
     def join(self, store: PrivateStore, **ticket: Any) -> None:
         """Begins a session. The keywords are the other fields of a `Ticket`."""
@@ -59,7 +74,7 @@ class Server:
         described = self.call("describe")
         self.order = sorted(range(size - 1), key=lambda worker: (self._owner_of[worker], described[worker]["place"]))
         self.described = [described[worker] for worker in self.order]
-        self.facts = ModelFacts(*unpack(self.call("survey", None, (), on=[self.order[0] + 1])[0]))
+        self.facts = ModelFacts(*unpack(self.call("facts", on=[self.order[0] + 1])[0]))
 
     def _invite(self, store: PrivateStore, ticket: Ticket) -> int:
         """Returns the count of its workers.
@@ -67,7 +82,7 @@ class Server:
         Each trainer may have been given an engine of its own, or all the same one. The first is asked first, and any
         other then has its own if more workers come.
         """
-        self._owners, self._owner_of = [], list[int]()
+        self._owners, self._owner_of = [], []
         for trainer in range(1 if self._is_url else self._trainers.control.size):
             join = request("join", ticket.session, ticket=asdict(ticket))
             self._within_timeout(self._trainers.call("ask", self.name, join, on=[trainer]), "answer")
@@ -75,8 +90,9 @@ class Server:
                 self._owners.append(trainer)
                 self._owner_of += [trainer] * came
         deadline, expected = time.monotonic() + self._timeout, store.add(f"{ticket.session}/expected", 0)
-        while store.add(f"{ticket.session}/joined", 0) < max(expected, 1):  # later stages of a pipeline come later
-            if not self._owners or time.monotonic() > deadline:
+        # The first worker of each replica says how many to expect. Later stages of a pipeline come later.
+        while not expected or store.add(f"{ticket.session}/joined", 0) < expected:
+            if not expected or time.monotonic() > deadline:
                 help = "if each trainer has a part of the engine, give each its own"
                 raise TransferError(f"only {len(self._owner_of)} of the workers of {self.name} have joined", help=help)
             time.sleep(0.01)
@@ -107,14 +123,12 @@ class Server:
 
     def pause(self, mode: str, drain: float | None) -> None:
         """A drain may take any time, as long as the server answers."""
-        deadline = time.monotonic() + drain if mode == "wait" and drain is not None else None
+        deadline = time.monotonic() + drain if mode == "wait" and drain is not None else math.inf
         pausing = self._ask("pause", mode=mode)
-        while not wait(
-            [pausing], min(_PING_EVERY, max(deadline - time.monotonic(), 0.1)) if deadline else _PING_EVERY
-        ).done:
-            if deadline and time.monotonic() > deadline:
+        while not wait([pausing], min(_PING_EVERY, max(deadline - time.monotonic(), 0.1))).done:
+            if time.monotonic() > deadline:
                 self._within_timeout(self._ask("pause", mode="abort"), "abort its requests")
-                deadline = None
+                deadline = math.inf
             else:
                 self.status()
         pausing.result()

@@ -23,7 +23,7 @@ from affinec.cluster.rendezvous import meet
 from affinec.errors import AffinecError, TransferError
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Tensor
-from affinec.sync.buffers import Buffers, bytes_for, host_buffers, laid_out
+from affinec.sync.buffers import Buffers, Forms, bytes_for, host_buffers, laid_out
 from affinec.sync.group import SyncGroup, pack, unpack, unpack_delivery
 from affinec.sync.instalments import MOST_STAGED_BYTES, Delivery, Instalment
 from affinec.sync.protocol import Ticket
@@ -42,8 +42,9 @@ class _IntoModel:
     side = "target"
 
     def __init__(self, weights: WorkerWeights, served: ServedModel, delivery: Delivery, process: int) -> None:
-        self._weights, self.served = weights, served
-        staged, self._forms = set(served.needs.staged), {}
+        self._weights, self._served = weights, served
+        self._forms: dict[int, Forms] = {}  # by program: its staged buffers
+        staged = set(served.needs.staged)
         for instalment in delivery.instalments:
             target = delivery.programs[instalment.program].target
             names = {
@@ -52,26 +53,27 @@ class _IntoModel:
             real_forms = served.forms(real for real in names.values() if real in staged)
             self._forms[instalment.program] = {name: real_forms[real] for name, real in names.items() if real in staged}
         self._has_views = len(staged) < len(served.needs.slices)
-        self._staged: dict[int, Buffers] = {}
+        self._memory = torch.empty(0, dtype=torch.uint8)
+        self._staged: dict[int, Buffers] = {}  # by program, in that memory
 
     def begin(self) -> None:
-        self._weights.start(self.served)
+        self._weights.start(self._served)
 
     def buffers(self, instalment: Instalment) -> Buffers:
         if not self._staged:  # the programs take turns in one piece of memory
             size = max(map(bytes_for, self._forms.values()))
-            self._memory = torch.empty(size, dtype=torch.uint8, device=self.served.device)
+            self._memory = torch.empty(size, dtype=torch.uint8, device=self._served.device)
             self._staged = {number: laid_out(forms, self._memory) for number, forms in self._forms.items()}
         elif not self._memory.untyped_storage().nbytes():
             self._memory.untyped_storage().resize_(len(self._memory))
-        views = self.served.views() if self._has_views and not instalment.program else {}
+        views = self._served.views() if self._has_views and not instalment.program else {}
         return {**views, **self._staged[instalment.program]}
 
     def arrived(self, instalment: Instalment) -> None:
         staged = self._staged[instalment.program]
-        self.served.write({instalment.targets.get(name, name): each for name, each in staged.items()})
+        self._served.write({instalment.targets.get(name, name): each for name, each in staged.items()})
 
-    def rest(self) -> None:
+    def give_memory_back(self) -> None:
         """An engine leaves little memory free, and may lend more only during an update."""
         if self._staged and len(self._memory) > MOST_STAGED_BYTES:
             self._memory.untyped_storage().resize_(0)
@@ -109,8 +111,9 @@ class WorkerSession:
         self.server_state: Mapping[str, Any] = {}  # as the supervisor last told it
         self.ended = threading.Event()
         self._groups: dict[str, SyncGroup] = {}
-        self._ways: list[ServedModel] = []
-        self._prefetched: Buffers = {}
+        self.is_pausing = False  # from its pause until the resume
+        self._ways: list[ServedModel] = []  # to fill the models: the usual one, and maybe one to check it with
+        self._prefetched: dict[str, torch.Tensor] = {}
         self._has_arrived = False  # all of an update, in the model or in host memory
         self._digests: Mapping[str, bytes] | None = None  # before a check
         self._loan = _Loan()
@@ -122,10 +125,10 @@ class WorkerSession:
             help = "pass address= with a name of the first trainer's host that the servers can reach"
             raise TransferError(f"cannot join the trainer: {first_line(error)}", help=help) from None
         self._store.seconds = ticket.timeout
-        self._control = Control(process, 0, ticket.timeout)
+        self._control = Control(process, 0, ticket.timeout)  # its size is known once all workers have joined
+        self._thread = threading.Thread(target=self._serve, name="affinec-session", daemon=True)
 
     def start(self) -> None:
-        self._thread = threading.Thread(target=self._serve, name="affinec-session", daemon=True)
         self._thread.start()
         atexit.register(self._end_and_wait)
 
@@ -135,13 +138,14 @@ class WorkerSession:
         self._thread.join(_JOIN_SECONDS)
 
     def _serve(self) -> None:
-        functions = (self.describe, self.survey, self.reserve, self.open, self.run, self.close, self.wait_for_update)
+        to_join = self.describe, self.facts, self.survey, self.memory_to_prefetch, self.reserve
+        to_update = self.open, self.run, self.close, self.wait_for_update, self.end_update
         try:
             self._control.size = size = int(self._store.get(f"{self.ticket.session}/size"))
             if size:  # or the trainer has given this server up
                 self._control.begin()
                 meet(self._control, group_in(self._store, self.ticket.session, self._control.process, size), "", "")
-                answer_calls(self._control, {each.__name__: each for each in (*functions, self.end_update)})
+                answer_calls(self._control, {each.__name__: each for each in (*to_join, *to_update)})
         except (TransferError, RuntimeError) as error:
             logger.info("affinec: the trainer's session has ended: %s", first_line(error))
         finally:
@@ -150,6 +154,9 @@ class WorkerSession:
             for name in list(self._groups):
                 self.close(name)
             self._store.close()
+            if not self.is_pausing:  # or the update may still come, and the resume lets go of the whole session
+                self._has_arrived = False
+                self._prefetched.clear()
             atexit.unregister(self._end_and_wait)
 
     def end(self, reason: str = "") -> None:
@@ -171,21 +178,24 @@ class WorkerSession:
             "host": host.host_identity().partition("/")[0],
         }
 
-    def survey(self, listed: str | None, ignore: Sequence[str]) -> Any:
-        """With no tensors listed, the facts of its model. Else what it needs of them, in each way."""
-        if listed is None:
-            return pack(self._engine.facts())
+    def facts(self) -> str:
+        return pack(self._engine.facts())
+
+    def survey(self, listed: str, ignore: Sequence[str]) -> list[str]:
+        """What it needs of the listed tensors, in each way."""
         tensors = {name: Tensor(name, DType(dtype), tuple(shape)) for name, dtype, shape in unpack(listed)}
         found = self._weights.survey(tensors, ignore, self.server_state["asleep"])
         self._ways = found if isinstance(found, list) else []
         return list(map(pack, needs_of(found)))
 
-    def reserve(self, only_ask: bool) -> tuple[int, int]:
-        """Takes the host memory to prefetch into. Returns its size, and what was available before."""
-        forms, available = self._ways[0].forms(self._ways[0].needs.slices), host.available_memory()
-        if not only_ask:
-            self._prefetched = host_buffers(forms, beside_gpu=self._engine.device.type == "cuda")
-        return bytes_for(forms), available
+    def memory_to_prefetch(self) -> tuple[int, int]:
+        """The bytes of host memory that it takes, and those that are available."""
+        return bytes_for(self._ways[0].forms(self._ways[0].needs.slices)), host.available_memory()
+
+    def reserve(self) -> None:
+        """Takes the host memory to prefetch into."""
+        forms = self._ways[0].forms(self._ways[0].needs.slices)
+        self._prefetched = host_buffers(forms, beside_gpu=self._engine.device.type == "cuda")
 
     def open(self, name: str, kind: str, processes: Sequence[int], size: int, packed: Any, options: Any) -> None:
         """`processes` has the number in the group of each worker of this session."""
@@ -198,7 +208,7 @@ class WorkerSession:
         party = _IntoModel(self._weights, self._ways[kind == "check"], delivery, process)
         with self._engine.connecting():
             group.open(delivery, party, options)
-        party.rest()
+        party.give_memory_back()
 
     def run(self, name: str, kind: str, options: Mapping[str, Any]) -> int:
         """Returns the bytes that it has received."""
@@ -208,7 +218,7 @@ class WorkerSession:
             try:
                 done.set_result(self._run_group(group, kind, options))
             except Exception as error:
-                _log("the update broke off", error)
+                _log_break(error)
                 done.set_exception(error)
 
         if kind == "prefetch":
@@ -226,7 +236,7 @@ class WorkerSession:
             runs = group.run(options)
         finally:
             if isinstance(group.party, _IntoModel):
-                group.party.rest()
+                group.party.give_memory_back()
         self._has_arrived = True
         return sum(stats.received_wire_bytes for _, stats in runs)
 
@@ -273,7 +283,7 @@ class WorkerSession:
                 self._finish(update, version)
             weights.abort()
         except Exception as error:
-            _log("the update broke off", error)
+            _log_break(error)
             with contextlib.suppress(Exception):
                 weights.abort()
             loan.outcome.set_exception(error)
@@ -287,5 +297,5 @@ class WorkerSession:
         self._weights.finish(update, version)
 
 
-def _log(what: str, error: Exception) -> None:
-    logger.error("affinec: %s: %s", what, first_line(error), exc_info=not isinstance(error, AffinecError))
+def _log_break(error: Exception) -> None:
+    logger.error("affinec: the update broke off: %s", first_line(error), exc_info=not isinstance(error, AffinecError))

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Protocol
 
 from affinec.cluster.calls import as_error
@@ -44,14 +45,16 @@ class Scheduler(Protocol):
         """Follows a whole update. It forgets all that was computed from the old weights."""
 
     def when_drained(self, function: Callable[[], None]) -> None:
-        """Has the function called where requests are handled. Any thread may call it."""
+        """Has the function called where requests are handled, after any pause has drained. Any thread may call it."""
 
 
 class Supervisor:
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._lock = scheduler, threading.RLock()
+        self._scheduler = scheduler
+        self.lock = threading.RLock()
+        """Around every call to the workers, since the thread that watches the trainer makes some too."""
         self.is_mixed = False
-        self._has_paused = False
+        self._has_paused = False  # whether the server's pause is a trainer's, and not its user's
         self._pausing_session: str | None = None  # until it asks to resume, or is found gone
         self._published: list[str] = []  # the last update, as the workers name it
 
@@ -60,7 +63,7 @@ class Supervisor:
         try:
             if request.get("protocols") != PROTOCOLS:
                 raise TransferError(ANOTHER_RELEASE, help="install the same release for both")
-            with self._lock:
+            with self.lock:
                 return self._handle(request)
         except AffinecError as error:
             raise as_refusal(error) from None
@@ -69,8 +72,7 @@ class Supervisor:
         if request["do"] == "pause":
             return self._pause(request)
         if request["do"] == "update":
-            self._scheduler.ask_workers(request)
-            self._note_update()
+            self._update(request)
         elif request["do"] == "resume":
             if request["session"] == self._pausing_session:
                 self._resume()
@@ -87,32 +89,49 @@ class Supervisor:
         return answers
 
     def _pause(self, request: Request) -> Future[Any] | None:
-        if "weights" in self._scheduler.sleeping():
-            raise TransferError(ASLEEP, help="wake them before a run. Its KV cache may sleep on")
+        self._refuse_if_asleep(request)
         if any(answer["holder"] != request["session"] for answer in self._ask(request)):
             raise TransferError("is not held by this trainer any more", help="add it again")
         if self._pausing_session is None:
             in_thread(self._watch_trainer, "supervisor")
+        ends_the_drain = self._pausing_session == request["session"] and request["mode"] == "abort"
         self._pausing_session = request["session"]
-        # A pause of data-parallel engines runs the model once, which a mixed one cannot.
-        if self._scheduler.is_paused() and (self.is_mixed or not self._has_paused):
-            return None
-        self._has_paused = True
+        if not self._scheduler.is_paused():
+            self._has_paused = True
+        elif self.is_mixed:
+            return None  # a pause of data-parallel engines runs the model once, which a mixed one cannot
+        elif not self._has_paused and not ends_the_drain:
+            drained = Future[None]()  # its user's pause stays as it is, but requests may still be under way
+            self._scheduler.when_drained(partial(drained.set_result, None))
+            return None if drained.done() else drained
         return self._scheduler.pause(request["mode"])
 
+    def _refuse_if_asleep(self, request: Request) -> None:
+        if "weights" in self._scheduler.sleeping():
+            if request["session"] == self._pausing_session:  # its user has put it to sleep during the drain
+                self._resume()
+            raise TransferError(ASLEEP, help="wake them before a run. Its KV cache may sleep on")
+
+    def _update(self, request: Request) -> None:
+        self._refuse_if_asleep(request)
+        try:
+            self._scheduler.ask_workers(request)
+        finally:
+            self._note_update()
+
     def _note_update(self) -> None:
-        last = common_update(answer["last_update"] for answer in self._ask({"do": "status"}))
-        if last is None:
-            self.is_mixed = True
-            logger.error("affinec: the server says that %s", MIXED)
-            return
-        if last != self._published:
-            try:
-                self._scheduler.publish(last[1])
-            except Exception:
-                self.is_mixed = True  # with its caches
-                raise
-        self._published, self.is_mixed = last, False
+        """It counts as mixed unless its workers say otherwise, and its caches could be emptied."""
+        is_whole = False
+        try:
+            last = common_update(answer["last_update"] for answer in self._ask({"do": "status"}))
+            if last is not None:
+                if last != self._published:
+                    self._scheduler.publish(last[1])
+                self._published, is_whole = last, True
+        finally:
+            self.is_mixed = not is_whole
+            if self.is_mixed:
+                logger.error("affinec: the server says that %s", MIXED)
 
     def _resume(self) -> None:
         self._pausing_session = None
@@ -128,12 +147,12 @@ class Supervisor:
             if self._pausing_session is None:
                 return
             looked = threading.Event()
-            self._scheduler.when_drained(lambda looked=looked: self._resume_if_left(looked))  # type: ignore[misc]
+            self._scheduler.when_drained(partial(self._resume_if_left, looked))
             looked.wait()
 
     def _resume_if_left(self, looked: threading.Event) -> None:
         try:
-            with self._lock:
+            with self.lock:
                 session = self._pausing_session
                 if session and any(answer["holder"] != session for answer in self._ask({"do": "status"})):
                     state = MIXED if self.is_mixed else "its weights are whole"

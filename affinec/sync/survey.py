@@ -2,7 +2,6 @@
 
 import fnmatch
 import itertools
-import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -39,6 +38,7 @@ class Survey(NamedTuple):
         return self.with_partners(tensors)
 
     def with_partners(self, tensors: set[str]) -> set[str]:
+        """Adds to them all that share a weight with one, directly or through others."""
         weights_of = defaultdict[str, list[str]](list)
         for weight, writers in self.trace.writers.items() if tensors else ():
             for name in writers:
@@ -57,7 +57,7 @@ class Survey(NamedTuple):
             return True
         # Constants are written before the copies. Past those that the loader also writes first, nothing may overlap.
         ordered = itertools.dropwhile(lambda each: each not in trace.copied[weight], trace.writes[weight])
-        return _bytes(ordered) > _bytes([self.forms[weight]])
+        return sum(each.nbytes for each in ordered) > self.forms[weight].nbytes
 
 
 def survey_models(
@@ -74,10 +74,6 @@ def survey_models(
         if skipped & survey.trace.reads.keys() or (survey.refusal and survey.refusal.tensor in skipped):
             surveys.append(survey)
     return surveys
-
-
-def _bytes(views: Iterable[Strided]) -> int:
-    return sum(math.prod(each.shape) * each.dtype.itemsize for each in views)
 
 
 class _Surveyor(NamedTuple):

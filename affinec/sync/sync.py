@@ -30,6 +30,7 @@ from affinec.cluster.torch_private import store_host
 from affinec.errors import AffinecError, TransferError, expect
 from affinec.runtime.bind.buffers import Side
 from affinec.runtime.handle import Handle
+from affinec.runtime.transfer import close_unless_forked
 from affinec.sync.buffers import Buffers, host_buffers, wait_for_device
 from affinec.sync.clients import Client, url_place
 from affinec.sync.director import Director
@@ -46,12 +47,6 @@ _FOR_EVER = 1e7
 
 def _identity(server: Any) -> Hashable:
     return url_place(server) if isinstance(server, str) else server
-
-
-def _release(resources: contextlib.ExitStack, owner: int) -> None:
-    """A forked child, such as a data loader's, must leave its parent's connections open."""
-    if os.getpid() == owner:
-        resources.close()
 
 
 class SyncHandle(Handle):
@@ -75,6 +70,8 @@ class Sync:
 
     program: Program
     """All that an update moves. The trainers are its first processes, and each server's workers follow."""
+    _trainer: Trainer
+    _director: Director  # on the first trainer only
 
     def __init__(
         self,
@@ -90,11 +87,11 @@ class Sync:
         self._names: list[str] = []  # of those that a run updates
         self._lost: list[str] = []  # since the last run ended
         self._dropped: list[str] = []  # ever
-        self._warnings: list[str] = []
-        self._snapshot: Buffers = {}
+        self._warnings: list[str] = []  # that are still to be given
+        self._snapshot: Buffers = {}  # the weights as `start` has copied them
         self._started: SyncHandle | None = None
         self._resources = resources = contextlib.ExitStack()
-        self._release = weakref.finalize(self, _release, resources, os.getpid())
+        self._release = weakref.finalize(self, close_unless_forked, resources, os.getpid())
         try:
             self._control = resources.enter_context(connected(group, checked_timeout(settings.timeout), "sync", tag))
             with self._together():
@@ -194,9 +191,9 @@ class Sync:
     def run(
         self, verify: bool = False, *, version: object = None, servers: Sequence[Any] | None = None, **options: Any
     ) -> SyncStats:
-        """Pauses each server, moves the weights, and resumes it. Other keywords are those of `Transfer.run`.
+        """Pauses each server, moves the weights, and resumes it. `full=True` sends no deltas.
 
-        A server that fails is dropped with a warning. `version` is by default one more than the last.
+        A server that fails is dropped with a warning. `version` is by default the count of the runs.
         """
         began = time.perf_counter()
         with self._in_use():
@@ -246,6 +243,7 @@ class Sync:
         )
 
     def _read(self) -> None:
+        """Finds the weights where they are now."""
         with self._together():
             source = self._trainer.source = self._weights.read()
             if hasattr(self, "program"):  # a group would find these faults too, but only after the reload has begun

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -44,6 +45,10 @@ class Strided(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor) -> Strided:
         return Strided(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class PlainCopy(NamedTuple):
@@ -192,6 +197,10 @@ class _LoaderTracer(TorchDispatchMode):
     def _note_constant(self, weight: str, target: torch.Tensor, value: Any) -> None:
         if target.numel():
             place = Strided.of(target)
+            # An update writes the constants first, so it cannot do one that wipes out a copy.
+            start, length = place.offset * target.itemsize, target.nbytes if target.is_contiguous() else 1
+            if any(0 <= each.offset * each.dtype.itemsize - start < length for each in self.trace.copied[weight]):
+                self.trace.irregular_weights.add(weight)
             self.trace.constants[weight][place], self.trace.writes[weight][place] = value, None
             self.trace.writers[weight] |= {self.current} - {""}
 

@@ -23,6 +23,11 @@ def _pass_on(client: Client, request: Request) -> None:
     (client.update if request["do"] == "update" else client.send)(request)
 
 
+def _without_secret(text: str, request: Request) -> str:
+    """An engine's error may repeat what it was sent."""
+    return text.replace(request["ticket"]["secret"], "[hidden]") if "ticket" in request else text
+
+
 class Trainer:
     """It is also the party of each of its groups."""
 
@@ -36,7 +41,7 @@ class Trainer:
         self.own_error: BaseException | None = None  # that it has met in that call, with its traceback
         self.store: PrivateStore | None = None
         self._groups: dict[str, SyncGroup] = {}
-        self._in_call = defaultdict[str, threading.Lock](threading.Lock)
+        self._in_call = defaultdict[str, threading.Lock](threading.Lock)  # by the server's name
         self._closed = False
 
     def functions(self) -> Functions:
@@ -52,15 +57,14 @@ class Trainer:
             return
         try:
             with self._in_call[server]:
-                is_alone = client.runs_with_its_user
-                if is_alone:
-                    _pass_on(client, request)
-            if not is_alone:
-                _pass_on(client, request)
+                if client.runs_with_its_user:  # asked under the lock, since its loop runs during a call of ours
+                    return _pass_on(client, request)
+            _pass_on(client, request)
         except AffinecError:
             raise
         except Exception as error:
-            raise (refusal_in(str(error), server) or error) from None
+            text = _without_secret(f"{type(error).__name__}: {error}", request)
+            raise refusal_in(text, server) or TransferError(text.partition("\n")[0]) from None
 
     def open(self, name: str, size: int, packed: Any) -> list[str]:
         """Returns the transports of the group."""
@@ -91,6 +95,7 @@ class Trainer:
     def shutdown(self) -> None:
         self._closed = True
         self._close_groups()
+        self.source = {}  # which may be the copy that `start` has made
 
     def begin(self) -> None:
         """The source was read before any server was paused."""

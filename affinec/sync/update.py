@@ -49,15 +49,15 @@ def _kind_of(fleet: Fleet, server: Server) -> str:
 
 
 def _batches(fleet: Fleet, servers: Sequence[Server]) -> list[list[Server]]:
-    groups = defaultdict[tuple[object, str], list[Server]](list)
+    alike = defaultdict[tuple[object, str], list[Server]](list)
     for server in servers:
         kind = _kind_of(fleet, server)
         is_alone = not server.is_joined or server.is_unchecked or (server.drains_slowly and kind == "direct")
-        groups[server if is_alone else server.cohort, kind].append(server)
+        alike[server if is_alone else server.cohort, kind].append(server)
     batches = []
-    for (_, kind), group in groups.items():
-        size = fleet.settings.rolling if kind == "direct" and fleet.settings.rolling else len(group)
-        batches += [group[first : first + size] for first in range(0, len(group), size)]
+    for (_, kind), sharing in alike.items():
+        size = fleet.settings.rolling if kind == "direct" and fleet.settings.rolling else len(sharing)
+        batches += [sharing[first : first + size] for first in range(0, len(sharing), size)]
     return batches
 
 
@@ -87,13 +87,13 @@ class Update:
     def __init__(self, fleet: Fleet, version: str, devices: str, options: Mapping[str, Any], clock: PhaseClock) -> None:
         self._fleet, self._version, self._devices, self._options, self._clock = fleet, version, devices, options, clock
         self._turns = _PauseLimit(fleet.settings.rolling)
-        self._received = defaultdict[Server, int](int)
+        self._received = defaultdict[Server, int](int)  # bytes
         self._drained_at: dict[Server, float] = {}
         self.updated: dict[str, ServerStats] = {}
         self.lost: dict[str, BaseException] = {}
         self.fault: BaseException | None = None
-        """What the run raises. After one of the trainers', no further server is paused."""
-        self._is_given_up = False
+        """What the run raises."""
+        self._is_given_up = False  # the trainers are at fault, so no further server is paused
 
     def run(self, servers: Sequence[Server]) -> None:
         futures = [in_thread(partial(self._update_batch, batch), "batch") for batch in _batches(self._fleet, servers)]
@@ -161,6 +161,7 @@ class Update:
             self._turns.give()
 
     def _pause(self, server: Server, prefetched: bool) -> None:
+        """Drains it, and begins its update."""
         settings, began = self._fleet.settings, self._clock.now()
         with self._clock.phase("drain", server.name):
             server.pause(settings.pause, settings.drain)
@@ -178,6 +179,7 @@ class Update:
             self._received[server] += count
 
     def _resume(self, server: Server) -> None:
+        """Ends its update, and resumes it if that has left it whole."""
         with self._clock.phase("reload", server.name):
             server.end_update()
             server.resume()
@@ -221,6 +223,8 @@ class Update:
         except AffinecError as error:
             if error.message.endswith(ASLEEP) or error is self._fleet.trainers.failure:
                 self.fault = self.fault or error
+                if server.has_several_engines:  # those that are awake have paused, and resume when it has left
+                    self._fleet.leave(server)
             else:
                 self.lost[server.name] = error
                 self._fleet.remove(server)

@@ -44,11 +44,12 @@ class Worker:
         elif request["do"] == "status" and self._session and "state" in request:
             self._session.server_state = {**self._session.server_state, **request["state"]}
         elif request["do"] == "pause" and self._session and self._session.ticket.session == request["session"]:
-            self._pausing = self._session
+            self._pausing, self._session.is_pausing = self._session, True
         elif request["do"] == "update" and self._pausing and self._pausing.ticket.session == request["session"]:
             with _on(self._weights.engine.device), self._weights.engine.configured():
                 self._pausing.update(request["update"], request["version"], request["prefetched"])
-        elif request["do"] == "resume":
+        elif request["do"] == "resume" and self._pausing:
+            self._pausing.is_pausing = False
             self._pausing = None
 
     def _join(self, ticket: Ticket, state: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import json
 import logging
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -236,6 +237,69 @@ def test_a_server_is_left_as_it_was_found(serve, weights, prefetch):
     assert_serving(paused, weights)
 
 
+@pytest.mark.parametrize("drain", [None, 0.3])
+def test_requests_that_outlast_its_users_pause_are_drained_too(serve, weights, drain):
+    server = serve()
+    server.set_requests(1)
+    in_thread(lambda: server.core.call(server.core.pause_scheduler, "wait", False), "user")
+    soon(lambda: server.paused)
+    with connect(weights, [server], drain=drain) as sync:
+        handle = sync.start()
+        if drain is None:
+            soon(lambda: server.sessions[0].is_pausing)
+            time.sleep(0.3)
+            assert not server.models[0].reloads
+            server.set_requests(0)
+        handle.wait()
+    assert server.paused and server.version == "1" and server.core.aborted == bool(drain)
+
+
+def test_a_pause_is_completed_before_the_supervisor_may_undo_it(serve, weights):
+    server, order = serve(), []
+    connect(weights, [server]).close()
+    server.set_requests(1)
+    server.core._idle_state_callbacks.append(lambda _: order.append("pause"))
+    server.core.affinec_scheduler.when_drained(lambda: order.append("supervisor"))
+    server.set_requests(0)
+    soon(lambda: len(order) == 2)
+    assert order == ["pause", "supervisor"]
+
+
+@either_way
+def test_weights_that_fall_asleep_during_the_drain_are_not_written(serve, weights, prefetch):
+    server = serve()
+    sleeping = server.core.model_executor.sleeping_tags
+    with connect(weights, [server], prefetch=prefetch) as sync:
+        server.hooks["/start_weight_update"] = lambda: sleeping.add("weights")
+        with pytest.raises(affinec.TransferError, match="has its weights asleep"):
+            sync.run()
+        assert server.paused and not server.models[0].reloads and not server.workers[0].updating
+        server.hooks.clear()
+        sleeping.clear()
+        server.core.call(server.core.resume_scheduler)  # as waking does
+        sync.run()
+    assert_serving(server, weights)
+
+
+def test_a_replica_that_sleeps_leaves_no_other_paused(serve, weights):
+    asleep, awake = serve(), serve(place=(1, 0))
+
+    class Replicas:
+        def collective_rpc(self, method, kwargs):
+            calls = [in_thread(partial(each.collective_rpc, method, kwargs), "replica") for each in (awake, asleep)]
+            return [call.result() for call in calls]
+
+    with affinec.connect_vllm(weights, [Replicas()], timeout=20) as sync:
+        asleep.core.model_executor.sleeping_tags.add("weights")
+        with pytest.raises(affinec.TransferError, match="has its weights asleep"):
+            sync.run()
+        soon(lambda: not awake.paused)
+        asleep.core.model_executor.sleeping_tags.clear()
+        assert sync.run().lost == ()
+    assert_serving(asleep, weights)
+    assert_serving(awake, weights)
+
+
 def test_an_update_can_be_seen(serve, weights, caplog, tmp_path):
     servers = serve(), serve(2)
     with caplog.at_level(logging.INFO, "affinec"), connect(weights, servers) as sync:
@@ -286,3 +350,20 @@ def test_a_frozen_part_is_left_out_and_not_repacked_again(serve, weights):
     server.models[0].why_not_frozen = lambda name: "the server was started with dummy weights"
     with pytest.raises(affinec.InvalidMapError, match=r"`embed\.weight` cannot be left out, as the server was started"):
         connect(trained, [server], ignore=["embed.*"])
+
+
+def test_a_server_is_repaired_by_a_trainer_that_freezes_another_part(serve, weights):
+    def run(*ignore):
+        with pytest.warns(RuntimeWarning), connect(weights, [server], ignore=ignore) as sync:
+            sync.run()
+
+    server = serve()
+    server.models[0].on_reload = fail
+    with pytest.raises(affinec.TransferError, match="out of memory"):
+        run("layers.1.*")
+    server.models[0].on_reload = lambda: None
+    with pytest.raises(affinec.TransferError, match=r"`layers\.2\.up\.weight` cannot be left out, as an update"):
+        run("layers.2.*")
+    assert server.paused
+    run()
+    assert_serving(server, weights)

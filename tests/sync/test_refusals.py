@@ -183,6 +183,19 @@ def test_no_error_has_the_key_or_the_secret(serve, weights, caplog):
     assert secret[:8] not in text and key not in text
 
 
+def test_no_error_of_an_engine_in_this_process_has_the_secret(weights):
+    class Careless:
+        def collective_rpc(self, method, kwargs):
+            raise ValueError(f"cannot read {kwargs}")
+
+    with pytest.raises(affinec.TransferError, match=r"ValueError: cannot read .*'secret': '\[hidden\]'"):
+        affinec.connect_vllm(weights, [Careless()], timeout=20)
+
+
+def test_a_part_of_an_engine_without_its_first_worker(serve, weights):
+    assert "only 1 of the workers" in refusal(weights, serve(place=(0, 1)))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -85,6 +85,8 @@ def kept(model, x):
         (lambda model, x: model.w.copy_(x[0, :1]), True),
         (lambda model, x: model.w.copy_(x[0].clone().neg_()), True),
         (lambda model, x: model.w.copy_(x[0]).exp_(), True),
+        (lambda model, x: model.w.copy_(x[0]).zero_(), True),
+        (lambda model, x: model.w.zero_()[2:4].copy_(x[0, :2]).data.fill_(3), True),
         (lambda model, x: model.w.copy_(torch.cat([x[0, :3], torch.ones(3, 2)])), True),
         (lambda model, x: model.w.fill_(x[0, 0, 0].item()), True),
         (lambda model, x: setattr(model.w, "data", x[0].clone()), True),

@@ -273,3 +273,47 @@ def sharded_trainer():
 
 def test_all_trainers_hear_of_a_lost_server():
     assert launch(sharded_trainer, 2) == [True, True]
+
+
+def test_an_update_at_which_the_engine_raises_still_counts_as_mixed(serve, weights):
+    server = serve()
+    worker, update_weights = server.workers[0], server.workers[0].update_weights
+    server.models[0].on_repack, worker.update_weights = fail, lambda update_info: update_weights(update_info) or fail()
+    with (
+        affinec.connect_vllm(weights, server.url, timeout=20) as sync,
+        pytest.warns(RuntimeWarning, match="dropped"),
+        pytest.raises(affinec.TransferError),
+    ):
+        sync.run()
+    supervisor = server.core.affinec_scheduler.supervisor
+    soon(lambda: supervisor._pausing_session is None)
+    assert supervisor.is_mixed and server.paused
+
+
+def test_the_program_follows_a_server_that_comes_back_with_other_workers(serve, weights):
+    server = serve()
+    with affinec.connect_vllm(weights, server.url, timeout=20) as sync:
+        sync.remove(server.url)
+        server._http.mock = serve(2)
+        sync.add(server.url)
+        assert len(sync.program.target.processes) == 2
+
+
+def test_closing_frees_the_host_memory_on_both_ends(serve, weights):
+    server = serve(2)
+    with affinec.connect_vllm(weights, server.url, prefetch=True, timeout=20) as sync:
+        sync.start().wait()
+        sessions = server.sessions
+        assert all(each._prefetched for each in sessions)
+    soon(lambda: not any(each._prefetched for each in sessions))
+    assert not sync._trainer.source and not sync._snapshot
+
+
+def test_the_workers_are_never_called_beside_the_thread_that_watches_the_trainer(serve, weights):
+    server, locked = serve(), []
+    with affinec.connect_vllm(weights, server.url, timeout=20) as sync:
+        executor, lock = server.core.model_executor, server.core.affinec_scheduler.supervisor.lock
+        call = executor.collective_rpc
+        executor.collective_rpc = lambda *args, **kwargs: locked.append(lock._is_owned()) or call(*args, **kwargs)
+        sync.run()
+    assert set(locked) == {True}

@@ -95,8 +95,8 @@ class VllmModel(Reloadable):
         """Loaders fill padding with constants, which counts as written, or they declare it."""
         written = Counter[int]()  # bytes, by the index on the first axis at which the writes start
         row = weight.nbytes // len(weight) if weight.ndim and weight.numel() else math.inf
-        for offset, shape, _, dtype in writes:
-            written[int(offset * dtype.itemsize // row)] += math.prod(shape) * dtype.itemsize
+        for each in writes:
+            written[int(each.offset * each.dtype.itemsize // row)] += each.nbytes
         if hasattr(weight, "weight_loader_numel") or not getattr(weight, "fill_on_reload", False):
             return written.total() >= getattr(weight, "weight_loader_numel", weight.numel()) * weight.itemsize
         # Experts whose padding is not stated. Unless they come as one stack, each must get as much as the others.

@@ -92,9 +92,10 @@ class CoreScheduler:
 
     def route(self, method: str, request: Any) -> Any:
         if method == "start_weight_update":
-            return self._start_update()
+            return None  # vLLM's start waits for the request, which the supervisor may refuse
         if method == "finish_weight_update":
-            return self._finish_update()
+            with self.supervisor.lock:
+                return self._finish_update()
         return self.supervisor.handle(request if isinstance(request, dict) else {})
 
     def _start_update(self) -> None:
@@ -152,7 +153,8 @@ class CoreScheduler:
     def when_drained(self, function: Callable[[], None]) -> None:
         if not self._has_loop:
             return function()
-        self._core._idle_state_callbacks.append(lambda _: function())
+        # vLLM takes them from the end, and a pause that is waiting there must be completed first.
+        self._core._idle_state_callbacks.insert(0, lambda _: function())
         self._wake_loop()
 
     def _wake_loop(self) -> None:
