@@ -70,23 +70,12 @@ def spec_text(workload: Workload, layers: int | None) -> str:
     model = workload.model
     layers = layers or model.layers
     return f"""
-let dtype = bf16
-let vocab_size = {model.vocabulary}
-let hidden_size = {model.hidden}
-let num_hidden_layers = {layers}
-let num_attention_heads = {model.heads}
-let num_key_value_heads = {model.key_value_heads}
-let head_dim = 128
-let intermediate_size = 18432
-let num_experts = {model.experts}
-let moe_intermediate_size = {model.expert_rows}
-let sparse_layers = range({model.dense_layers * layers // model.layers}, num_hidden_layers)
-let tie_word_embeddings = 0
-let qkv_bias = 0
-let o_bias = 0
-let mlp_bias = 0
-let qk_norm = 1
-import "affinec:decoder"
+import "affinec:qwen3_moe" (
+    dtype = bf16, vocab_size = {model.vocabulary}, hidden_size = {model.hidden}, num_hidden_layers = {layers},
+    num_attention_heads = {model.heads}, num_key_value_heads = {model.key_value_heads}, head_dim = 128,
+    intermediate_size = 18432, num_experts = {model.experts}, moe_intermediate_size = {model.expert_rows},
+    mlp_only_layers = range({model.dense_layers * layers // model.layers}),
+)
 import "affinec:fsdp" as train (DP = {workload.trainers})
 import "affinec:vllm" as serve ({workload.servers}, AT = {workload.trainers})
 reshard train -> serve

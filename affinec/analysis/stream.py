@@ -98,6 +98,9 @@ def _windows(program: ProgramIR) -> tuple[int, int]:
     affordable = min(MAX_ROUNDS, MAX_MESSAGES * span // messages) // (2 * half)
     count = max(4, min(affordable, _WINDOWS, MAX_CELLS // len(schedule.processes)))
     stride = (span - 2 * half) // count // cycle * cycle
+    if cycle < (per_wave := schedule.rounds_per_wave) < stride:
+        # A wave's first rounds are fuller than its last. Steps of the golden ratio spread the windows over all of them.
+        stride += min((int(per_wave * share) - stride) % per_wave for share in (0.382, 0.618)) // cycle * cycle
     return (stride, half) if stride > 2 * half else (0, 0)
 
 

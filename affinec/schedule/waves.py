@@ -119,22 +119,24 @@ def _posting_seconds(links: ProcessPairs, topology: Topology) -> float:
 
 
 def _busiest(links: ProcessPairs, hop: Ints, nbytes: np.ndarray, topology: Topology) -> Floats:
-    """[3, n]: the seconds of the busiest port in hop number n, in all hops up to n, and in all from n on.
-
-    What a process exchanges with one other node counts as a port too.
-    """
+    """[3, n]: the seconds of the busiest port in hop number n alone, in all hops up to n, and in all from n on."""
     per_node, far = topology.processes_per_node, links.crosses_nodes(topology.processes_per_node)
     bandwidth = np.array([topology.intra_node.bandwidth, topology.inter_node.bandwidth])[far]
     with_a_node = np.where(far, topology.peer_bandwidth or math.inf, math.inf)
+
+    def wire_seconds(together: Ints, peer: Ints) -> Floats:
+        """Links that share a port at one time are slower if they reach few nodes."""
+        nodes = np.bincount(together[distinct(together, peer // per_node)[1]])
+        return nbytes / np.minimum(bandwidth, with_a_node * nodes[together])
+
     busiest = np.zeros((3, hop.max() + 1))
     for process, peer in ((links.sender, links.receiver), (links.receiver, links.sender)):
-        for port, rate in ((far, bandwidth), (peer // per_node, with_a_node)):
-            cell, rows = distinct(process, port, hop)
-            seconds, opens = np.bincount(cell, nbytes / rate), changes(process[rows], port[rows])
-            before = offsets_within(seconds, opens)
-            total = np.add.reduceat(seconds, np.flatnonzero(opens))[np.cumsum(opens) - 1]
-            for row, values in zip(busiest, (seconds, before + seconds, total - before), strict=True):
-                np.maximum.at(row, hop[rows], values)
+        cell, rows = distinct(port := 2 * process + far, hop)
+        alone, seconds = (np.bincount(cell, wire_seconds(together, peer)) for together in (cell, port))
+        before = offsets_within(seconds, changes(port[rows]))
+        after = np.bincount(port[rows], seconds)[port[rows]] - before
+        for row, values in zip(busiest, (alone, before + seconds, after), strict=True):
+            np.maximum.at(row, hop[rows], values)
     return np.stack([busiest[0], np.maximum.accumulate(busiest[1]), np.maximum.accumulate(busiest[2, ::-1])[::-1]])
 
 

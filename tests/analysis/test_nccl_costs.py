@@ -52,7 +52,7 @@ def test_a_cost_for_each_message_makes_them_fewer_and_the_run_shorter():
         affinec.inspect(affinec.compile(spec, topology=with_message_cost(seconds)), topology=with_message_cost(20e-6))
         for seconds in (0, 20e-6)
     )
-    assert aware.relayed_bytes and aware.messages < blind.messages / 2 and aware.seconds < blind.seconds
+    assert aware.relayed_bytes and aware.messages < 0.6 * blind.messages and aware.seconds < blind.seconds
 
 
 def with_message_cost(seconds):
@@ -69,6 +69,11 @@ def test_a_relay_keeps_two_peer_nodes_on_every_link_and_comes_near_the_bound():
     far = links[links.sender // 8 != links.receiver // 8]
     for process, peer in ((far.sender[far.sender < 8], far.receiver[far.sender < 8]), (far.receiver, far.sender)):
         assert all(len(set(peer[process == each] // 8)) >= 2 for each in set(process))
+
+
+def test_no_relay_is_chosen_where_the_holders_fill_every_link():
+    program = affinec.compile(affinec.parse(llama(8, 8192, 28672, 1024, 128256, trainers=64, replicas=2, tp=8)))
+    assert not program.transfer_schedule.routes.is_forward.any()
 
 
 def test_a_ring_takes_the_place_of_peers_that_would_take_turns():

@@ -282,6 +282,15 @@ def test_less_detail_gives_about_the_same_time(monkeypatch, replicas, per_peer, 
     assert sampled.seconds >= sampled.lower_bound_seconds
 
 
+def test_windows_do_not_all_fall_on_one_part_of_a_wave(monkeypatch):
+    program = affinec.compile(affinec.parse(llama(80, 8192, 28672, 1024, 128256, 8, 16, 8)), budget=affinec.StagingBudget(1 << 20))
+    per_wave = program.transfer_schedule.rounds_per_wave
+    for rounds in range(2000, 4000, 50):
+        monkeypatch.setattr(stream, "MAX_ROUNDS", rounds)
+        stride, _ = stream._windows(program)
+        assert 4 * stream._HALF_WINDOW < per_wave < stride and 0.3 < stride % per_wave / per_wave < 0.7
+
+
 @pytest.mark.parametrize(("total", "rounds"), [(1 << 20, 10**8), (2, 2 * 10**8)])
 def test_a_hundred_million_rounds(total, rounds):
     program = affinec.compile(affinec.parse(HALVES, {"N": 12_500_000}), budget=affinec.StagingBudget(2, total))
