@@ -283,7 +283,9 @@ def test_less_detail_gives_about_the_same_time(monkeypatch, replicas, per_peer, 
 
 
 def test_windows_do_not_all_fall_on_one_part_of_a_wave(monkeypatch):
-    program = affinec.compile(affinec.parse(llama(80, 8192, 28672, 1024, 128256, 8, 16, 8)), budget=affinec.StagingBudget(1 << 20))
+    program = affinec.compile(
+        affinec.parse(llama(80, 8192, 28672, 1024, 128256, 8, 16, 8)), budget=affinec.StagingBudget(1 << 19)
+    )
     per_wave = program.transfer_schedule.rounds_per_wave
     for rounds in range(2000, 4000, 50):
         monkeypatch.setattr(stream, "MAX_ROUNDS", rounds)
