@@ -3,7 +3,7 @@ BIN := .venv/bin
 FRAMEWORKS := .venv-frameworks
 TORCH := torch==2.13.0
 
-.PHONY: demo demo-vllm test test-frameworks test-vllm-releases trainer-fixtures lint
+.PHONY: demo demo-vllm demo-trl test test-frameworks test-vllm-releases trainer-fixtures lint
 
 demo: .venv/.demo
 	$(BIN)/affinec inspect examples/mlp.shard
@@ -11,6 +11,9 @@ demo: .venv/.demo
 
 demo-vllm: $(FRAMEWORKS)/.installed
 	$(FRAMEWORKS)/bin/python examples/train_with_vllm.py
+
+demo-trl: $(FRAMEWORKS)/.installed
+	$(FRAMEWORKS)/bin/python examples/grpo_with_trl.py
 
 test: .venv/.test
 	$(BIN)/pytest -n 2 --dist loadfile

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from affinec.api.state_dicts import prepare_state_dicts
     from affinec.cluster.group import connect
     from affinec.integrations.sglang.connect import connect_sglang
+    from affinec.integrations.trl.patch import patch_trl
     from affinec.integrations.vllm.connect import connect_vllm
     from affinec.ir.budget import PlanBudget, StagingBudget, TransferEndpoints
     from affinec.ir.topology import Topology
@@ -55,6 +56,7 @@ _HOMES = {
     "load": "api.layout",
     "load_into": "api.loading",
     "parse": "api.layout",
+    "patch_trl": "integrations.trl.patch",
     "plan_transfers": "plan.planner",
     "prepare": "runtime.transfer",
     "prepare_state_dicts": "api.state_dicts",

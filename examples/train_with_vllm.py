@@ -63,7 +63,7 @@ def ask(url):
 
 
 @contextlib.contextmanager
-def vllm_server(folder, log):
+def vllm_server(folder, log, *options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -75,6 +75,7 @@ def vllm_server(folder, log):
     ]
     command += [f"--served-model-name={MODEL}", "--host=127.0.0.1", f"--port={port}", "--dtype=float32"]
     command += ["--enforce-eager", "--max-model-len=128", "--max-num-seqs=4", "--kv-cache-memory-bytes=50000000"]
+    command += options
     with log.open("w") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output)
     try:
@@ -94,7 +95,8 @@ def is_up(url):
     return False
 
 
-if __name__ == "__main__":
+def set_up():
+    """Returns the model's folder. The settings are for a small machine with no GPU."""
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
     os.environ |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
     os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "no_proxy": "127.0.0.1"}
@@ -103,6 +105,11 @@ if __name__ == "__main__":
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     }
+    return folder
+
+
+if __name__ == "__main__":
+    folder = set_up()
     print("starting vllm serve", flush=True)
     with tempfile.TemporaryDirectory() as scratch, vllm_server(folder, Path(scratch, "vllm.log")) as url:
         print(f"before training: {ask(url)!r}", flush=True)

@@ -3,13 +3,16 @@
 import math
 import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
 from affinec.geometry.columns import ceildiv
 from affinec.ir.layout import Shape
 
-Buffers = Mapping[str, torch.Tensor]
+Buffers = Mapping[str, Any]
+"""Tensors. A trainer has a `MergedShard` for a weight with an adapter."""
+
 Forms = Mapping[str, tuple[Shape, torch.dtype]]
 
 _ALIGNMENT = 256

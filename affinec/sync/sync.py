@@ -28,6 +28,7 @@ from affinec.cluster.rendezvous import meet
 from affinec.cluster.threads import in_thread
 from affinec.cluster.torch_private import store_host
 from affinec.errors import AffinecError, TransferError, expect
+from affinec.layouts.dtensor.adapted import without_adapters
 from affinec.runtime.bind.buffers import Side
 from affinec.runtime.handle import Handle
 from affinec.runtime.transfer import close_unless_forked
@@ -253,7 +254,7 @@ class Sync:
 
     def _take_snapshot(self) -> None:
         """In host memory, from where no transport needs NCCL. So none can clash with the trainer's collectives."""
-        source = self._trainer.source
+        source, merged = without_adapters(self._trainer.source)
         forms = {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in source.items()}
         devices = {buffer.device for buffer in source.values()}
         if forms != {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in self._snapshot.items()}:
@@ -262,7 +263,8 @@ class Sync:
             self._snapshot[name].copy_(buffer.detach(), non_blocking=True)
         for device in devices:
             wait_for_device(device)
-        self._trainer.source = self._snapshot
+        adapted = {name: each.on_host(self._snapshot[name]) for name, each in merged.items()}
+        self._trainer.source = {**self._snapshot, **adapted}
 
     def _direct(self, method: str, *arguments: Any, note: Any = None) -> Any:
         """Calls the director, on the first trainer. All trainers get its result or its error, and its news."""

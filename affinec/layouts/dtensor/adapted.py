@@ -31,6 +31,10 @@ class MergedShard(NamedTuple):
     def numel(self) -> int:
         return self.base.numel()
 
+    def on_host(self, base: torch.Tensor) -> "MergedShard":
+        """The same for a copy of its base weight in host memory. It holds until the model is read again."""
+        return self._replace(base=base, factors=self.factors.on_host())
+
 
 def without_adapters(state: Mapping[str, Any]) -> tuple[Mapping[str, Any], dict[str, MergedShard]]:
     """The state with base weights in place of merged shards, and those."""

@@ -1,5 +1,6 @@
 """The factors of one process's shard of an adapted weight."""
 
+import copy
 import math
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -35,8 +36,27 @@ class LocalFactors:
         matrices, *sizes = as_matrices(tuple(map(length, runs)), experts)
         self._factors = [weight.local.new_zeros(matrices, rank, size, dtype=torch.float32) for size in sizes]
         self._scales, *self._gains = (weight.local.new_ones(size, dtype=torch.float64) for size in (rank, *sizes))
-        addresses = [array.data_ptr() for array in (*self._factors, self._scales, *self._gains)]
-        self.addresses = Factors._make([*sizes, rank, *addresses])
+        self._host_copy: LocalFactors | None = None
+
+    @property
+    def _arrays(self) -> list[torch.Tensor]:
+        return [*self._factors, self._scales, *self._gains]
+
+    @property
+    def addresses(self) -> Factors:
+        return Factors._make([*map(len, self._gains), len(self._scales), *(each.data_ptr() for each in self._arrays)])
+
+    def on_host(self) -> "LocalFactors":
+        """The same in host memory, as they are now. Each call gives the same object, so nothing is bound anew."""
+        if self._scales.is_cpu:
+            return self
+        if (other := self._host_copy) is None:
+            other = self._host_copy = copy.copy(self)
+            left, right, other._scales, *other._gains = (torch.empty_like(each, device="cpu") for each in self._arrays)
+            other._factors = [left, right]
+        for theirs, mine in zip(other._arrays, self._arrays, strict=True):
+            theirs.copy_(mine)
+        return other
 
     @staticmethod
     def form_of(weight: Share, experts: int, rank: int) -> Hashable:

@@ -107,17 +107,21 @@ def _offline(config: Any) -> Any:
     return {key: _offline(config[key]) for key in kept}
 
 
+def outside_zero3() -> contextlib.AbstractContextManager[Any]:
+    """Under DeepSpeed's ZeRO-3, transformers would else partition each new model, which all processes must join."""
+    from transformers import modeling_utils
+
+    return getattr(modeling_utils, "set_zero3_state", contextlib.nullcontext)()
+
+
 def meta_model(config: Mapping[str, Any]) -> Any:
     """The model with no data, in bf16, so that what it always holds in f32 stands out."""
     if not config.get("model_type") and not config.get("architectures"):
         raise UnknownModelError("the config has no `model_type`")
     with _quiet():
-        from transformers import modeling_utils
-
         try:
             model_class = _model_class(config)
-            # Under DeepSpeed's ZeRO-3, transformers would else shard the new model, which all processes must join.
-            with torch.device("meta"), getattr(modeling_utils, "set_zero3_state", contextlib.nullcontext)():
+            with torch.device("meta"), outside_zero3():
                 return model_class._from_config(
                     model_class.config_class.from_dict(_offline(config)), dtype=torch.bfloat16
                 )
