@@ -76,9 +76,11 @@ def check(folder, options, shards):
     from vllm import distributed
     from vllm.config import ModelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
     from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.model_executor.models import utils
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     tp, pp, ep = (options.get(key, 1) for key in ("tp", "pp", "ep"))
+    utils._model_to_pp_missing_layer_names.clear()  # by the id of a module, which a later model may have again
     os.environ["RANK"] = str(dist.get_rank())
     config = VllmConfig(
         model_config=ModelConfig(

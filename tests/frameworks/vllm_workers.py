@@ -148,7 +148,9 @@ class _Worker:
         from vllm import config as configs
         from vllm import distributed
         from vllm.model_executor.model_loader import get_model
+        from vllm.model_executor.models import utils
 
+        utils._model_to_pp_missing_layer_names.clear()  # by the id of a module, which a later model may have again
         model_config = configs.ModelConfig(
             str(folder), skip_tokenizer_init=True, dtype=dtype, enforce_eager=True, max_model_len=64
         )

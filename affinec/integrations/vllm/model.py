@@ -21,6 +21,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader import reload
 from vllm.model_executor.model_loader.reload import layerwise, meta, sanitize
+from vllm.model_executor.models import utils
 from vllm.utils import nccl
 
 from affinec.integrations.vllm.scheduler import lacking
@@ -57,6 +58,8 @@ class _VllmSkeleton(SkeletonCopier):
     def skeleton(self) -> Module:
         skeleton = super().skeleton()
         for module in skeleton.modules():
+            # vLLM notes by a module's id which layers are on other stages, and an earlier skeleton may have had this.
+            getattr(utils, "_model_to_pp_missing_layer_names", {}).pop(id(module), None)
             if getattr(vars(module).get("load_weights"), "_tracks_loads", False):
                 del module.load_weights  # vLLM's wrapper, which calls the real model's
         return skeleton
