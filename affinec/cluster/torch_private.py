@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import timedelta
 from itertools import repeat
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -39,9 +38,17 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1  # its Python object counts too
 
 
-def use_counts(storages: list[Any]) -> list[int]:
-    """These rise and fall with the `storage_users` of each, and take no Python call."""
-    return list(map(torch._C._storage_Use_Count, map(attrgetter("_cdata"), storages)))
+class UserCounts:
+    """Tells whether some storages have gained users. Each run asks, so it takes no Python call for each."""
+
+    def __init__(self, storages: Sequence[Any] = ()) -> None:
+        self._storages, self._handles = storages, [storage._cdata for storage in storages]  # which those keep valid
+        self._counts = list(map(torch._C._storage_Use_Count, self._handles))
+
+    def have_risen(self) -> bool:
+        """Since it was last asked."""
+        before, self._counts = self._counts, list(map(torch._C._storage_Use_Count, self._handles))
+        return self._counts != before and any(map(int.__gt__, self._counts, before))
 
 
 def sharing_write_counts(tensors: Sequence[Any], others: Sequence[Any]) -> list[bool]:

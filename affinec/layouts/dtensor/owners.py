@@ -5,8 +5,8 @@ So each entry is looked up among the models of the process when it is first give
 on. An entry that no model owns stands for itself, until one adopts it.
 """
 
+import copy
 import gc
-import operator
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from affinec.cluster.torch_private import (
+    UserCounts,
     all_modules,
     child_modules,
     fsdp_shards,
@@ -24,7 +25,6 @@ from affinec.cluster.torch_private import (
     registered_tensors,
     sharing_write_counts,
     storage_users,
-    use_counts,
 )
 from affinec.errors import InvalidMapError
 from affinec.layouts.dtensor.modules import is_fsdp1, settle
@@ -112,22 +112,20 @@ class Owners:
         self.models: list[torch.nn.Module] = []
         self.pretrained: list[torch.nn.Module] = []  # the models of transformers among or within those
         self._claims: dict[str, _Claim] = {}
-        self._storages: list[Any] = []  # of the unowned entries
-        self._users: list[int] = []
+        self._users = UserCounts()  # of the unowned entries
         self._unowned: dict[str, Any] = {}
         self._parameters: dict[int, int] = {}  # by the id of each model that is given whole, how many it has
 
     def __copy__(self) -> "Owners":
         other = Owners(self._side)
         other.models, other._claims = list(self.models), dict(self._claims)
-        other.pretrained, other._storages, other._users = self.pretrained, self._storages, self._users
+        other.pretrained, other._users = self.pretrained, copy.copy(self._users)
         other._unowned, other._parameters = dict(self._unowned), dict(self._parameters)
         return other
 
     def count_users(self) -> None:
         """If the memory of an unowned entry gets more users after this, it is looked up again."""
-        self._storages = [storage for storage in map(storage_of, self._unowned.values()) if storage is not None]
-        self._users = use_counts(self._storages)
+        self._users = UserCounts([each for each in map(storage_of, self._unowned.values()) if each is not None])
 
     def refuse_left_behind(self, state: Any) -> None:
         """Refuses what `state_dict()` made of a model that is alive, if its entries are certainly not the model's."""
@@ -147,8 +145,7 @@ class Owners:
 
     def follow(self, state: Mapping[str, Any], ignored: Collection[str]) -> Mapping[str, Any]:
         """The same entries, but with what their models have now."""
-        before, self._users = self._users, use_counts(self._storages)
-        if any(map(operator.gt, self._users, before)):  # as after `load_state_dict(state, assign=True)`
+        if self._users.have_risen():  # as after `load_state_dict(state, assign=True)`
             self._unowned = {}
         if not self._claims and same_objects(state.values(), self._unowned.values()):
             return state
