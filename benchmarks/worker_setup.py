@@ -1,8 +1,8 @@
 """Times a vLLM worker's set-up for a sync of 11,520 expert tensors, beside its own load of them.
 
-    .venv-frameworks/bin/python benchmarks/worker_setup.py [--base TREE] [--layers 30]
+    .venv-frameworks/bin/python benchmarks/worker_setup.py [--base TREE] [--experts 128]
 
-The model is a narrow Qwen3-MoE with 128 experts, at TP 2. The times are the CPU seconds of the first worker. The set-up
+The model is a narrow Qwen3-MoE with as many layers as that takes, at TP 2. The times are the CPU seconds of the first worker. The set-up
 is all that it does while a trainer connects. TREE is a checkout of an earlier commit to compare with.
 """
 
@@ -19,6 +19,7 @@ import psutil
 from common import duration, print_table
 
 ROOT = Path(__file__).resolve().parents[1]
+TENSORS = 11_520
 
 
 def measure(folder: Path) -> None:
@@ -44,27 +45,27 @@ def measure(folder: Path) -> None:
     print(loads / 2, set_up)
 
 
-def save_models(folder: Path, layers: int) -> None:
+def save_models(folder: Path, experts: int) -> None:
     sys.path.insert(0, str(ROOT))
     from tests.frameworks.vllm_zoo import tiny_model
 
     for seed, name in enumerate(("initial", "trained")):
         tiny_model("qwen3_moe", seed).save_pretrained(folder / "small" / name)
-        sizes = {"num_hidden_layers": layers, "num_experts": 128, "moe_intermediate_size": 16}
+        sizes = {"num_hidden_layers": TENSORS // (3 * experts), "num_experts": experts, "moe_intermediate_size": 16}
         tiny_model("qwen3_moe", seed, **sizes).save_pretrained(folder / name)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--base", type=Path)
-    parser.add_argument("--layers", type=int, default=30)
+    parser.add_argument("--experts", type=int, default=128)
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
         return measure(options.measure)
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        save_models(Path(folder), options.layers)
+        save_models(Path(folder), options.experts)
         for name, tree in {"affinec": ROOT, **({"base": options.base} if options.base else {})}.items():
             command, path = [sys.executable, __file__, "--measure", folder], {"PYTHONPATH": str(tree)}
             output = subprocess.run(command, env=os.environ | path, stdout=subprocess.PIPE, text=True, check=True)

@@ -4,7 +4,6 @@ Each process describes what it holds, all exchange the descriptions, and each co
 """
 
 import contextlib
-import gc
 import re
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
@@ -20,6 +19,7 @@ from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_igno
 from affinec.cluster.agreement import all_or_none, connected
 from affinec.cluster.control import Control
 from affinec.errors import AffinecError, InvalidMapError
+from affinec.geometry.meter import collector_paused
 from affinec.ir.budget import StagingBudget
 from affinec.ir.dtypes import FLOAT_BITS
 from affinec.ir.layout import LayoutIR, Spec
@@ -39,19 +39,7 @@ from affinec.runtime.transfer import Transfer
 _OF_QUANTIZED = re.compile(r"(scale|zero|g_idx|absmax|quant)[^.]*$")
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Set-up makes several objects for each tensor and frees few. Python would search them all again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def prepare_state_dicts(
     source: Weights = None,
     target: Weights = None,

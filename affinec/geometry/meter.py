@@ -1,5 +1,6 @@
 """Counts the work of the array stages against the caller's limits, and their memory against the machine's."""
 
+import gc
 import os
 import resource
 from collections.abc import Iterator
@@ -34,6 +35,18 @@ def within_memory(what: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise LimitError(f"{what} needs more memory than this process may use", help=_MEMORY_HELP) from None
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Set-up makes several objects for each tensor and frees few. Python would search them all again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @dataclass

@@ -24,7 +24,7 @@ class Handle:
     def wait(self, timeout: float | None = None) -> TransferStats:
         """The run's statistics, or its error. If `timeout` passes first, it raises and the run goes on."""
         if not self._ends_within(timeout):
-            raise TransferError(f"run {self.id} is still under way after {timeout:g} s", targets_touched=True)
+            raise TransferError(f"the run is still under way after {timeout:g} s", targets_touched=True)
         return self._future.result()
 
     def _ends_within(self, timeout: float | None, *or_else: Future[Any]) -> bool:

@@ -68,7 +68,7 @@ def _another_model(server: str, cause: str, help: str = _SAME_MODEL) -> InvalidM
 def _explained(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor], refusal: Refusal) -> InvalidMapError:
     """A loader's own error is often a bare assertion, so the sizes are put in its place where they are known."""
     if not refusal.tensor:
-        frozen = ". If these are frozen, name them in ignore=" if "fills `" in refusal.reason else ""
+        frozen = ". If a weight is frozen, name it and all its tensors in ignore=" if "fills" in refusal.reason else ""
         return _another_model(server, refusal.reason, _SAME_MODEL + frozen)
     if refusal.surplus:
         return InvalidMapError(

@@ -17,10 +17,15 @@ from affinec.sync.stats import PhaseClock, log_update
 from affinec.sync.update import Update, prepare_groups
 
 
+def _number_in(version: str) -> int:
+    number = re.fullmatch(r"(\d{1,18})\+?", version, re.ASCII)
+    return int(number[1]) if number else 0
+
+
 class Director:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
-        self._count = 0  # of the runs, from the highest version that a server had when it was added
+        self._count = 0  # of the runs. It jumps to any higher version that a server has or a run is given
         self._last_version: str | None = None
         self._told: set[str] = set()  # the notes that the user has been warned of
         self._program_for: list[list[list[str]]] = []  # the needs of the servers whose program the trainers have
@@ -71,8 +76,7 @@ class Director:
                 self.fleet.remove(server)
             raise
         for server in added:
-            if number := re.fullmatch(r"(\d{1,18})\+?", server.described[0]["version"], re.ASCII):
-                self._count = max(self._count, int(number[1]))
+            self._count = max(self._count, _number_in(server.described[0]["version"]))
 
     def remove(self, name: str) -> None:
         if name in self.fleet.servers:
@@ -93,7 +97,7 @@ class Director:
         update = self._update([self.fleet.servers[name] for name in names], version, options)
         self._lost = {name: getattr(error, "message", "") for name, error in update.lost.items()}
         if update.updated:
-            self._count, self._last_version = self._count + 1, version
+            self._count, self._last_version = max(self._count + 1, _number_in(version)), version
         if update.fault:
             raise update.fault
         if not update.updated:

@@ -45,6 +45,8 @@ def _in_tensor_order(name: str, copy: PlainCopy) -> tuple[TensorSlice, Strided]:
 
 
 def _view_of(weight: torch.Tensor, view: Strided) -> torch.Tensor:
+    if view.dtype == weight.dtype:  # as nearly all are, and this is much quicker
+        return weight.data.as_strided(view.shape, view.strides, int(weight.storage_offset()) + view.offset)
     offset = int(weight.storage_offset()) * weight.itemsize // view.dtype.itemsize + view.offset
     empty = torch.empty(0, dtype=view.dtype, device=weight.device)
     return empty.set_(weight.untyped_storage(), offset, view.shape, view.strides)

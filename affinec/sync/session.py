@@ -21,6 +21,7 @@ from affinec.cluster.control import Control, first_line
 from affinec.cluster.group import group_in, open_private_store
 from affinec.cluster.rendezvous import meet
 from affinec.errors import AffinecError, TransferError
+from affinec.geometry.meter import collector_paused
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Tensor
 from affinec.sync.buffers import Buffers, Forms, bytes_for, host_buffers, laid_out
@@ -181,6 +182,7 @@ class WorkerSession:
     def facts(self) -> str:
         return pack(self._engine.facts())
 
+    @collector_paused()
     def survey(self, listed: str, ignore: Sequence[str]) -> list[str]:
         """What it needs of the listed tensors, in each way."""
         tensors = {name: Tensor(name, DType(dtype), tuple(shape)) for name, dtype, shape in unpack(listed)}
@@ -197,6 +199,7 @@ class WorkerSession:
         forms = self._ways[0].forms(self._ways[0].needs.slices)
         self._prefetched = host_buffers(forms, beside_gpu=self._engine.device.type == "cuda")
 
+    @collector_paused()
     def open(self, name: str, kind: str, processes: Sequence[int], size: int, packed: Any, options: Any) -> None:
         """`processes` has the number in the group of each worker of this session."""
         process, delivery = processes[self._control.process - 1], unpack_delivery(packed)

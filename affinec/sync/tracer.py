@@ -27,6 +27,7 @@ from affinec.layouts.builder import merged_axes
 from affinec.sync.skeleton import loadable_tensors
 
 aten = torch.ops.aten
+_COPY, _UNSAFE_VIEW = aten.copy_.default, aten._unsafe_view.default
 
 _ONLY_LOOK_AT_THE_FORM = {
     *(aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
@@ -134,6 +135,11 @@ class _LoaderTracer(TorchDispatchMode):
         }
         self._origins: dict[int, _Provenance] = {}
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or torch would wrap each operation for its compiler, which takes as long as tracing it."""
+        return False
+
     def inputs(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in tensors.items():
             assert tensor.dtype is not None
@@ -150,9 +156,9 @@ class _LoaderTracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function.is_view or function is aten._unsafe_view.default:
+        if function.is_view or function is _UNSAFE_VIEW:
             return function(*args, **kwargs)
-        if function is aten.copy_.default and self._note_plain_copy(args[0], args[1]):
+        if function is _COPY and self._note_plain_copy(args[0], args[1]):
             return args[0]
         if torch.Tag.inplace_view in function.tags:
             return function(*args, **kwargs)
@@ -211,7 +217,7 @@ class _LoaderTracer(TorchDispatchMode):
         has_data = not any(each.is_meta for each in operands)
         written = kwargs.get("out", args[0]) if function._schema.is_mutable else None
         if isinstance(written, torch.Tensor) and (not has_data or _key(written) in self._real):
-            if function is aten.copy_.default:
+            if function is _COPY:
                 args[1].expand(written.shape)  # raises if the shapes do not fit
             self._note_write(written, tensors)
             return written

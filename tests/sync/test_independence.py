@@ -184,7 +184,7 @@ def test_one_trainer_holds_a_server_and_versions_go_on(serve, weights):
         first.run(version=41)
         with pytest.raises(affinec.TransferError, match=r"held by another trainer, process \d+ on .*\n.*take_over"):
             connect(newer, [server])
-        first.run(version=42)
+        assert first.run().version == "42"
         with connect(newer, [server], take_over=True) as second:
             assert second.run().version == "43"
         with pytest.warns(RuntimeWarning), pytest.raises(affinec.TransferError, match="was taken over by process"):
