@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 FRAMEWORKS := .venv-frameworks
+SGLANG := .venv-sglang
 TORCH := torch==2.13.0
 
-.PHONY: demo demo-vllm demo-trl test test-frameworks test-vllm-releases trainer-fixtures lint
+.PHONY: demo demo-vllm demo-trl test test-sglang test-frameworks test-vllm-releases trainer-fixtures lint
 
 demo: .venv/.demo
 	$(BIN)/affinec inspect examples/mlp.shard
@@ -17,6 +18,9 @@ demo-trl: $(FRAMEWORKS)/.installed
 
 test: .venv/.test
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-sglang: $(SGLANG)/.installed
+	$(SGLANG)/bin/pytest tests/sglang
 
 test-frameworks: $(FRAMEWORKS)/.installed
 	$(FRAMEWORKS)/bin/pytest tests/frameworks --ignore tests/frameworks/releases
@@ -47,4 +51,11 @@ $(FRAMEWORKS)/.installed: pyproject.toml tests/frameworks/install
 	test -x $(FRAMEWORKS)/bin/pip || $(PYTHON) -m venv $(FRAMEWORKS)
 	$(FRAMEWORKS)/bin/pip install --quiet $(TORCH) -e .
 	tests/frameworks/install $(FRAMEWORKS) $(TORCH)
+	touch $@
+
+# SGLang pins another transformers than vLLM.
+$(SGLANG)/.installed: pyproject.toml tests/sglang/install
+	test -x $(SGLANG)/bin/pip || $(PYTHON) -m venv $(SGLANG)
+	$(SGLANG)/bin/pip install --quiet $(TORCH) -e .
+	tests/sglang/install $(SGLANG) $(TORCH)
 	touch $@

@@ -58,6 +58,11 @@ class Supervisor:
         self._pausing_session: str | None = None  # until it asks to resume, or is found gone
         self._published: list[str] = []  # the last update, as the workers name it
 
+    @property
+    def is_held(self) -> bool:
+        """Whether a trainer is between its pause and its resume."""
+        return self._pausing_session is not None
+
     def handle(self, request: Request) -> Future[Any] | None:
         """With a future, the request is done when that is."""
         try:

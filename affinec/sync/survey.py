@@ -130,7 +130,8 @@ class _Surveyor(NamedTuple):
         head = next((each for name, each in parameters.items() if name.endswith("lm_head.weight")), None)
         if head is None:
             return bool(getattr(self.model.config, "tie_word_embeddings", False))
-        return sum(each is head for each in parameters.values()) > 1
+        # A wrapper for LoRA has the head's weight under a second name.
+        return any(each is head and "lm_head." not in name for name, each in parameters.items())
 
     def _after_failed_trace(self, tensors: Mapping[str, Tensor], error: LoaderError) -> Survey:
         survey, cause = Survey(self.model, LoaderTrace(), {}, []), error.__cause__

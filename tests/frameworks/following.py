@@ -25,8 +25,8 @@ def error_of(model, answer):
 class FsdpTrainer:
     """All processes of the default group make one. `ask(server)` gives that server's answer to the prompt."""
 
-    def __init__(self, ask):
-        self.model, self._ask, self.errors = tiny_llama(seed=1), ask, []
+    def __init__(self, ask, **changes):
+        self.model, self._ask, self.errors = tiny_llama(seed=1, **changes), ask, []
         for module in (*self.model.model.layers, self.model):
             fully_shard(module)
 

@@ -26,6 +26,9 @@ def register() -> None:
     for target, hook in (
         (f"{_MANAGERS}.{front}.plugin_weight_update", scheduler.around_plugin_route),
         (f"{_MANAGERS}.{front}.collective_rpc", scheduler.around_collective_rpc),
+        (f"{_MANAGERS}.tokenizer_manager.TokenizerManager.pause_generation", scheduler.around_pause),
+        (f"{_MANAGERS}.tokenizer_manager.TokenizerManager.continue_generation", scheduler.around_continue),
+        (f"{_MANAGERS}.scheduler.Scheduler.handle_rpc_request", model.around_rpc_request),
         (f"{_MANAGERS}.scheduler_components.{updater}.plugin_weight_update", model.around_plugin_update),
         ("sglang.srt.model_loader.loader._initialize_model", model.around_building),
     ):

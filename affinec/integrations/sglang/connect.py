@@ -1,6 +1,7 @@
 """`connect_sglang`, and the ways to an SGLang engine."""
 
 import asyncio
+import json
 from typing import Any
 
 from affinec.errors import AffinecError, TransferError
@@ -58,13 +59,14 @@ class SglangObject(Client):
             raise refusal_in(str(error), "the engine") or _lacks_plugin("the engine") from None
 
     def send(self, request: Request) -> None:
+        text = json.dumps(request)  # a call's parameters must be scalars
         if self._loop is None:
-            call_method(self._engine.collective_rpc, None, HANDLER, request=request)
+            call_method(self._engine.collective_rpc, None, HANDLER, request=text)
             return
         from sglang.srt.managers.io_struct import RpcReqInput
 
         # The engine's own method would run the loop, which its user may be running already.
-        call = RpcReqInput(method=HANDLER, parameters={"request": request})
+        call = RpcReqInput(method=HANDLER, parameters={"request": text})
         reply = call_method(self._engine.tokenizer_manager.collective_rpc, self._loop, call)
         if not reply.success:
             raise RuntimeError(reply.message)

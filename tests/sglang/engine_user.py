@@ -1,0 +1,59 @@
+"""A program with an `sglang.Engine`, whose workers are spawned as SGLang does by default. It prints its errors."""
+
+from tests.sglang import without_gpu  # noqa: F401
+
+# isort: split
+import asyncio
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import sglang
+
+import affinec
+from tests.frameworks.following import error_of, tiny_llama
+from tests.sglang.server import LLAMA, SETTINGS, answer_of, question
+
+
+def with_an_idle_loop(engine):
+    model = tiny_llama(seed=1, **LLAMA)
+    before = error_of(model, answer_of(engine.generate(**question())))
+    with affinec.connect_sglang(model, [engine], timeout=60) as sync:
+        sync.start().wait()
+        assert sync.versions() == {engine: "1"}
+        return before, error_of(model, answer_of(engine.generate(**question())))
+
+
+async def with_a_running_loop(engine):
+    model = tiny_llama(seed=2, **LLAMA)
+    with pytest.raises(affinec.AffinecError, match=r"asyncio\.to_thread"):
+        affinec.connect_sglang(model, [engine])
+    with await asyncio.to_thread(affinec.connect_sglang, model, [engine], prefetch=True, timeout=60) as sync:
+        under_way = asyncio.create_task(engine.async_generate(**question(100)))
+        await asyncio.to_thread(sync.run)
+        reply = await under_way
+        assert len(reply["meta_info"]["weight_versions"]) == 1
+        return error_of(model, answer_of(reply)), error_of(model, answer_of(await engine.async_generate(**question())))
+
+
+def behind_a_handle(engine):
+    """Like a Ray actor's, it makes one call at a time, on another thread."""
+    model, actor = tiny_llama(seed=3, **LLAMA), ThreadPoolExecutor(1)
+    sys.modules["ray"] = SimpleNamespace(get=lambda future: future.result())
+
+    class Handle:
+        collective_rpc = SimpleNamespace(remote=partial(actor.submit, engine.collective_rpc))
+
+    before = error_of(model, answer_of(engine.generate(**question())))
+    with affinec.connect_sglang(model, [Handle()], address="127.0.0.1", timeout=60) as sync:
+        sync.run()
+    return before, error_of(model, answer_of(engine.generate(**question())))
+
+
+if __name__ == "__main__":
+    engine = sglang.Engine(model_path=sys.argv[1], **SETTINGS)
+    errors = [with_an_idle_loop(engine), engine.loop.run_until_complete(with_a_running_loop(engine))]
+    print(json.dumps([*errors, behind_a_handle(engine)]), flush=True)

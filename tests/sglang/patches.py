@@ -1,0 +1,164 @@
+"""Changes to a server under test. Each runs in its first process, which the workers are forks of."""
+
+import hashlib
+import json
+import time
+from pathlib import Path
+
+import torch
+
+
+def obey_files(folder):
+    """While `slow` exists there, each step takes 50 ms. While `refuse` or `fail` does, the last worker's update fails:
+    before it is touched, or as it repacks. A paused worker rests, where SGLang's would keep a core busy."""
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+    from sglang.srt.runtime_context import get_parallel
+
+    def rest_in_a_step(name):
+        time.sleep(0.05 * Path(folder, name).exists())
+
+    def fail_on_last_worker(name):
+        at = get_parallel()
+        if Path(folder, name).exists() and (at.pp_rank + 1, at.tp_rank + 1) == (at.pp_size, at.tp_size):
+            raise MemoryError("a pretended fault")
+
+    _before(Scheduler, "run_batch", lambda: rest_in_a_step("slow"))
+    _before(Scheduler, "wait_for_launched_forward", lambda: fail_on_last_worker("refuse"))
+    _before(WeightUpdater, "end_weight_update", lambda: fail_on_last_worker("fail"))
+    rest_while_paused()
+
+
+def hold_requests_asleep():
+    """As with `--enable-memory-saver`, which needs a GPU. No memory is really released here."""
+    from sglang.srt.managers.scheduler import KVReleaseGate, Scheduler
+
+    def make_gate(scheduler):
+        scheduler.kv_release_gate = KVReleaseGate(offload_tags=scheduler.weight_updater.offload_tags)
+
+    Scheduler.maybe_init_kv_release_gate = make_gate
+
+
+def rest_while_paused():
+    from sglang.srt.managers.scheduler import Scheduler
+
+    _before(Scheduler, "_record_scheduler_state_for_paused_engine", lambda: time.sleep(0.002))
+
+
+def _before(owner, name, step):
+    method = getattr(owner, name)
+
+    def with_step(*arguments, **keywords):
+        step()
+        return method(*arguments, **keywords)
+
+    setattr(owner, name, with_step)
+
+
+def report_bits(folder):
+    """At `/weights_checker` each worker writes a digest of every tensor that its models have, derived ones included."""
+    from sglang.srt.managers.io_struct import CheckWeightsReqOutput
+    from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+    from sglang.srt.runtime_context import get_parallel
+
+    def check_weights(manager, _):
+        digests = {
+            f"{role}.{prefix}.{name}": _digest(tensor)
+            for role, runner in manager._select_runners()
+            for prefix, module in runner.model.named_modules()
+            for name, tensor in (vars(module) | module._parameters | module._buffers).items()
+            if isinstance(tensor, torch.Tensor)
+        }
+        file = Path(folder, f"{get_parallel().pp_rank}-{get_parallel().tp_rank}.part")
+        file.write_text(json.dumps(digests))
+        file.rename(file.with_suffix(".bits"))
+        return CheckWeightsReqOutput(success=True, message="")
+
+    SchedulerWeightUpdaterManager.check_weights = check_weights
+    rest_while_paused()
+
+
+def without_image_processor():
+    """A tiny model has no files for one."""
+    from sglang.srt.managers import tokenizer_manager
+
+    for name in ("import_processors", "register_token_space_models", "get_processor_wrapper", "get_mm_processor"):
+        setattr(tokenizer_manager, name, _nothing)
+
+
+def _digest(tensor):
+    values = tensor.detach().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+    return f"{tensor.dtype} {tuple(tensor.shape)} {hashlib.sha256(values.numpy()).hexdigest()}"
+
+
+def load_as_on_a_gpu():
+    """On a CPU, SGLang pads the model, its loaders take branches of their own, and FP8 asks for AMX."""
+    from sglang.srt.layers import linear, parameter
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+    from sglang.srt.layers.quantization import fp8
+    from sglang.srt.model_executor import model_runner
+    from sglang.srt.models import qwen3_5, qwen3_next
+
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
+    linear._is_cpu = parameter._is_cpu = fp8._is_cpu = FusedMoE.use_padded_loading = False
+    qwen3_5._is_cpu = qwen3_next._is_cpu = False
+
+
+def draft_without_kernels():
+    """It is loaded, and shares the model's embedding and head, but cannot run."""
+    from sglang.srt.mem_cache import memory_pool
+    from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
+
+    torch.cuda.synchronize = memory_pool.copy_all_layer_kv_cache_func = _nothing
+    EAGLEWorkerV2.init_attention_backends = EAGLEWorkerV2.init_cuda_graphs = _nothing
+
+
+def without_pinned_memory():
+    """LoRA asks for it."""
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    for name in ("tensor", "zeros", "empty"):
+        make = getattr(torch, name)
+        setattr(torch, name, lambda *arguments, make=make, pin_memory=False, **more: make(*arguments, **more))
+
+
+def _nothing(*_, **__):
+    return None
+
+
+def repack_experts(reshapes, restores=True):
+    """Stands for two of SGLang's GPU paths. One interleaves gate and up in place, and the other also makes blocks."""
+    from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+
+    def repack(_, layer):
+        weight = layer.w13_weight
+        weight.data.copy_(weight.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).clone())
+        if reshapes:
+            layer.w2_weight.data = layer.w2_weight.data.unflatten(2, (-1, 4)).transpose(1, 2).contiguous()
+
+    def restore(_, layer):
+        if layer.w2_weight.ndim == 4:
+            layer.w2_weight.data = layer.w2_weight.data.transpose(1, 2).flatten(2).contiguous()
+
+    UnquantizedFusedMoEMethod.process_weights_after_loading = repack
+    if restores:
+        UnquantizedFusedMoEMethod.restore_weights_before_loading = restore
+
+
+def derive_in_the_loader():
+    """Qwen3's final norm gets a copy that only `load_weights` refreshes, by a way that no trace sees, and says so.
+
+    The model also gets a `post_load_weights` that must not run twice.
+    """
+    from sglang.srt.models.qwen3 import Qwen3ForCausalLM
+
+    load_weights = Qwen3ForCausalLM.load_weights
+
+    def load_and_derive(model, weights):
+        load_weights(model, weights)
+        model.post_load_weights()
+        norm = model.model.norm
+        if not norm.weight.is_meta:
+            norm.doubled, norm._direct_weight_update_error = norm.weight * 2, "only the loader refreshes `doubled`"
+
+    Qwen3ForCausalLM.load_weights = load_and_derive
+    Qwen3ForCausalLM.post_load_weights = lambda model: model.lm_head.weight.data.mul_(2)

@@ -1,0 +1,199 @@
+"""After an update, every tensor of each worker has the bits that it has in a server started from the trained files."""
+
+import contextlib
+import copy
+import json
+from functools import partial
+
+import pytest
+
+import affinec
+from tests.frameworks.vllm_zoo import randomize, save_as_its_makers_did, save_with_prediction_layer, tiny_model
+from tests.sglang import patches
+from tests.sglang.server import KEY, SglangServer, call
+from tests.sync.conftest import soon
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+ARCHITECTURES = (
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl"),
+    *("qwen3_vl_moe", "qwen3_5", "deepseek_v3", "glm4", "glm4_moe", "gemma", "gemma2", "gemma3_text", "granite"),
+    *("granitemoe", "phi3", "cohere", "stablelm", "gpt2", "opt"),
+)
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 32}
+AS_PUBLISHED = {
+    "deepseek_v3": {"rope_parameters": YARN, "moe_layer_freq": 1, "scoring_func": "sigmoid"},
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh", "sliding_window": 16},
+    "qwen3_5": {"full_attention_interval": 2},
+    "qwen3_next": {"full_attention_interval": 2},
+}
+"""What SGLang expects of a config, and the defaults of transformers lack."""
+connect = partial(affinec.connect_sglang, api_key=KEY, timeout=60)
+
+
+class Served(SglangServer):
+    """It has two workers."""
+
+    def __init__(self, folder, more_patches, on_cpu=False, **settings):
+        all_patches = [partial(patches.report_bits, folder), patches.without_image_processor, *more_patches]
+        all_patches += [] if on_cpu else [patches.load_as_on_a_gpu]
+        super().__init__(folder, folder / "log", patches=all_patches, **{"tp_size": 2, "context_length": 64} | settings)
+
+    def bits(self):
+        call(self.url, "/weights_checker", {})
+        soon(lambda: len(list(self.log.parent.glob("*.bits"))) == 2)
+        files = sorted(self.log.parent.glob("*.bits"))
+        found = {(file.stem, name): each for file in files for name, each in json.loads(file.read_text()).items()}
+        for file in files:
+            file.unlink()
+        return found
+
+    def differing(self, reference):
+        return sorted({name for (_, name), _ in self.bits().items() ^ reference.items()})
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Returns a server of the folder `initial`, and the bits of one of `trained`."""
+
+    def start(*more_patches, load_format=None, **settings):
+        server = stack.enter_context(Served(tmp_path / "initial", more_patches, load_format=load_format, **settings))
+        with Served(tmp_path / "trained", more_patches, **settings) as reference:
+            expected = reference.wait().bits()
+        assert len(server.wait().differing(expected)) > 8
+        return server, expected
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def saved_twice(kind, folder, save=save_as_its_makers_did, **changes):
+    """Returns the trainer's model, which has the weights of `trained`."""
+    model = tiny_model(kind, seed=0, **changes)
+    model.config.get_text_config().update(copy.deepcopy(AS_PUBLISHED.get(kind, {})))
+    save(model, folder / "initial")
+    randomize(model, seed=1)
+    save(model, folder / "trained")
+    return model
+
+
+def check_updates(model, server, expected, **options):
+    initial = server.bits()
+    with connect(model, server.url, **options) as sync:
+        assert server.differing(initial) == [], "connecting leaves the model as it was"
+        sync.run(verify=True)
+        assert server.differing(expected) == []
+        randomize(model, seed=2)
+        sync.run()
+        assert len(server.differing(expected)) > 8
+        randomize(model, seed=1)
+        sync.run()
+        assert server.differing(expected) == []
+        return sync.program
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_an_architecture_at_tp_2(serve, tmp_path, kind):
+    """DeepSeek-V3's loader works on a thread pool."""
+    model = saved_twice(kind, tmp_path)
+    server, expected = serve()
+    program = check_updates(model, server, expected)
+    assert program.schedule(1).received_bytes < sum(each.nbytes for each in model.parameters())
+    assert kind != "deepseek_v3" or {"w_kc", "w_vc"} < {name.rpartition(".")[2] for _, name in expected}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen3_moe", {"ep_size": 2, "load_format": "dummy"}),
+        ("deepseek_v3", {"ep_size": 2, "dtype": "bfloat16"}),
+        ("deepseek_v3", {"tp_size": 1, "pp_size": 2}),
+        ("qwen3_moe", {"on_cpu": True}),
+    ],
+)
+def test_other_ways_to_serve(serve, tmp_path, kind, settings):
+    check_updates(saved_twice(kind, tmp_path), *serve(**settings))
+
+
+def test_a_server_with_lora(serve, tmp_path):
+    lora = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": "all", "lora_backend": "torch_native"}
+    check_updates(saved_twice("qwen3", tmp_path), *serve(patches.without_pinned_memory, **lora))
+
+
+@pytest.mark.parametrize("reshapes", [False, True], ids=["in place", "restored"])
+def test_repacked_experts(serve, tmp_path, reshapes):
+    model = saved_twice("qwen3_moe", tmp_path)
+    server, expected = serve(partial(patches.repack_experts, reshapes))
+    program = check_updates(model, server, expected)
+    assert program.schedule(1).received_bytes < 0.6 * sum(each.nbytes for each in model.parameters())
+    randomize(model, seed=1)
+    check_updates(model, server, expected, prefetch=True, delta=True)
+    with connect(tiny_model("qwen3_moe", seed=3), server.url, ignore=["*layers.1.mlp.experts.*"]) as sync:
+        sync.run()
+    changed = server.differing(expected)
+    assert any("layers.0.mlp.experts" in name for name in changed)
+    assert not any("layers.1.mlp.experts" in name for name in changed), "frozen experts are not repacked twice"
+
+
+@pytest.mark.parametrize(
+    ("more_patches", "settings", "message"),
+    [
+        ([partial(patches.repack_experts, True, restores=False)], {}, "has repacked `model.layers.0.mlp.experts` with"),
+        ([], {"ep_size": 2, "enable_eplb": True}, "has --enable-eplb, which moves experts"),
+    ],
+)
+def test_experts_that_an_update_would_misplace_are_refused(tmp_path, more_patches, settings, message):
+    model = saved_twice("qwen3_moe", tmp_path)
+    with Served(tmp_path / "initial", more_patches, **settings) as server:
+        initial = server.wait().bits()
+        with pytest.raises(affinec.TransferError, match=message):
+            connect(model, server.url)
+        assert server.differing(initial) == []
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
+def test_block_fp8(serve, tmp_path, kind):
+    def save_in_fp8(model, folder):
+        model.save_pretrained(tmp_path / "plain")
+        affinec.convert(tmp_path / "plain", folder, "hf", quantize="fp8", dtype="bf16")
+
+    sizes = {"intermediate_size": 256, "moe_intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
+    latent = {"q_lora_rank": 128, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    sizes |= latent if kind == "deepseek_v3" else {"head_dim": 128}
+    model = saved_twice(kind, tmp_path, save_in_fp8, **sizes)
+    server, expected = serve(dtype="bfloat16")
+    assert sum("float8" in digest for digest in expected.values()) > 8
+    assert check_updates(model, server, expected).plan.computes
+
+
+def test_a_frozen_tower_is_left_out(serve, tmp_path):
+    model = saved_twice("qwen3_vl", tmp_path)
+    server, expected = serve()
+    initial = server.bits()
+    with connect(model, server.url, ignore=["model.visual.*"]) as sync:
+        sync.run()
+    assert {".visual." in name for name in server.differing(expected)} == {True}
+    assert {".visual." in name for name in server.differing(initial)} == {False}
+
+
+def test_a_draft_is_updated_if_the_trainer_has_its_weights(serve, tmp_path):
+    for seed, folder in enumerate(("initial", "trained")):
+        files = save_with_prediction_layer(tmp_path / folder, seed)
+    speculation = {"algorithm": "NEXTN", "num_steps": 1, "eagle_topk": 1, "num_draft_tokens": 2}
+    server, expected = serve(
+        patches.draft_without_kernels, **{f"speculative_{key}": x for key, x in speculation.items()}
+    )
+    without = {name: tensor for name, tensor in files.items() if ".layers.2." not in name}
+    for source, stale in ((without, {"draft"}), (files, set())):
+        with connect(
+            source, server.url, ignore=["*.2.embed_tokens.*", "*.shared_head.head.*"]
+        ) as sync:  # it shares these
+            sync.run()
+        assert {name.partition(".")[0] for name in server.differing(expected)} == stale
+
+
+def test_a_module_that_forbids_plain_copies_goes_through_the_loader(serve, tmp_path):
+    model = saved_twice("qwen3", tmp_path)
+    server, expected = serve(patches.derive_in_the_loader)
+    assert "target.model.norm.doubled" in server.differing(expected)
+    check_updates(model, server, expected)
