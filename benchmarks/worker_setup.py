@@ -2,8 +2,8 @@
 
     .venv-frameworks/bin/python benchmarks/worker_setup.py [--base TREE] [--experts 128]
 
-The model is a narrow Qwen3-MoE with as many layers as that takes, at TP 2. The times are the CPU seconds of the first worker. The set-up
-is all that it does while a trainer connects. TREE is a checkout of an earlier commit to compare with.
+The model is a narrow Qwen3-MoE with as many layers as that takes, at TP 2. The times are the CPU seconds of the first
+worker. The set-up is all that it does while a trainer connects. TREE is a checkout of an earlier commit.
 """
 
 import argparse

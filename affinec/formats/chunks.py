@@ -132,7 +132,7 @@ class Chunks(NamedTuple):
         return assignments
 
 
-class _ArchiveParts(NamedTuple):
+class _TensorBoxes(NamedTuple):
     """The boxes of a tensor, in order. Tensors that are cut alike share them."""
 
     dtype: DType
@@ -145,7 +145,7 @@ class _ArchiveParts(NamedTuple):
 class UnopenedChunks:
     """Chunks whose boxes are known, and whose places are looked up only when a reader comes near them."""
 
-    def __init__(self, cut: _ArchiveParts, open: Callable[[Box], SavedTensor]) -> None:
+    def __init__(self, cut: _TensorBoxes, open: Callable[[Box], SavedTensor]) -> None:
         self._cut, self._open, self._parts = cut, open, dict[int, SavedTensor]()
         self.nbytes = math.prod(cut.shape) * cut.dtype.size
         self._low, self._high = self.nbytes, 0  # the bytes that `_opened` covers
@@ -185,7 +185,7 @@ class ChunkedTensors:
         self._tensors: list[LoadedTensor | ByteRuns | UnopenedChunks] = []
         self._opening = threading.Lock()
         self._bases = [FIRST_ADDRESS]
-        self._cuts: dict[Hashable, _ArchiveParts] = {}
+        self._cuts: dict[Hashable, _TensorBoxes] = {}
         self._disjoint: set[bytes] = set()  # the fingerprints of the sets of chunks that do not overlap
 
     def add_saved(self, tensor: SavedTensor, dtype: DType | None = None) -> int:
@@ -211,7 +211,7 @@ class ChunkedTensors:
         opened = chunks.within(0, chunks.nbytes)
         return self.add_runs(opened) if isinstance(opened, ByteRuns) else self.add(opened)
 
-    def _checked_cut(self, dtype: DType, shape: Shape, boxes: Sequence[Box]) -> _ArchiveParts:
+    def _checked_cut(self, dtype: DType, shape: Shape, boxes: Sequence[Box]) -> _TensorBoxes:
         for box in boxes:
             _check_inside(*box, shape)
         origin, extent = (ints(side) for side in zip(*boxes, strict=True))
@@ -219,7 +219,7 @@ class ChunkedTensors:
         steps = dense_strides(ints([shape]))[0] * dtype.size
         start, stop = origin @ steps, (origin + extent - 1) @ steps + dtype.size
         has_runs = bool((stop - start == extent.prod(axis=1) * dtype.size).all())
-        return _ArchiveParts(dtype, shape, boxes, list(rows_of(start, stop)), has_runs)
+        return _TensorBoxes(dtype, shape, boxes, list(rows_of(start, stop)), has_runs)
 
     def _check_boxes(self, origin: Ints, extent: Ints, shape: Shape) -> None:
         key = fingerprint(origin, extent)

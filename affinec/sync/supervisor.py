@@ -44,8 +44,11 @@ class Scheduler(Protocol):
     def publish(self, version: str) -> None:
         """Follows a whole update. It forgets all that was computed from the old weights."""
 
+    def soon(self, function: Callable[[], None]) -> None:
+        """Has the function called where requests are handled, as soon as it could resume. Any thread may call it."""
+
     def when_drained(self, function: Callable[[], None]) -> None:
-        """Has the function called where requests are handled, after any pause has drained. Any thread may call it."""
+        """The same, but only after any pause has drained."""
 
 
 class Supervisor:
@@ -62,6 +65,12 @@ class Supervisor:
     def is_held(self) -> bool:
         """Whether a trainer is between its pause and its resume."""
         return self._pausing_session is not None
+
+    def refuse_to_resume_if_mixed(self) -> None:
+        """For a user who resumes or wakes the server. The update that repairs it will resume it instead."""
+        if self.is_mixed:
+            self._has_paused = True
+            raise RuntimeError(f"affinec: the server says that {MIXED}")
 
     def handle(self, request: Request) -> Future[Any] | None:
         """With a future, the request is done when that is."""
@@ -152,7 +161,7 @@ class Supervisor:
             if self._pausing_session is None:
                 return
             looked = threading.Event()
-            self._scheduler.when_drained(partial(self._resume_if_left, looked))
+            self._scheduler.soon(partial(self._resume_if_left, looked))
             looked.wait()
 
     def _resume_if_left(self, looked: threading.Event) -> None:

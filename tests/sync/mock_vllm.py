@@ -70,9 +70,13 @@ class MockCore:
 
     def _loop(self):
         while job := self.input_queue.get():
+            self._process_input_queue()
             job()
             while self._idle_state_callbacks and (not self.requests or self.pause_mode == "keep"):
                 self._idle_state_callbacks.pop()(self)
+
+    def _process_input_queue(self):
+        """vLLM calls it before each step."""
 
     def call(self, function, *args, **kwargs):
         done = Future()

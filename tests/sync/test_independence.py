@@ -300,6 +300,30 @@ def test_a_replica_that_sleeps_leaves_no_other_paused(serve, weights):
     assert_serving(awake, weights)
 
 
+def test_a_trainer_that_goes_during_the_drain_is_not_waited_for(serve, weights):
+    server = serve()
+    with connect(weights, [server]) as sync:
+        server.set_requests(1)
+        running = in_thread(sync.run, "trainer")
+        soon(lambda: server.paused)
+        sync._interrupt()
+        soon(lambda: not server.paused)
+        server.set_requests(0)
+        assert running.exception() and server.core.aborted == 0
+
+
+def test_a_pause_that_its_user_makes_during_an_update_stays(serve, weights):
+    server = serve()
+    server.hooks["/update_weights"] = lambda: server.core.call(server.core.pause_scheduler, "keep", False)
+    with connect(weights, [server]) as sync:
+        sync.run()
+        assert server.paused
+        server.hooks.clear()
+        server.core.call(server.core.resume_scheduler)
+        sync.run()
+    assert_serving(server, weights)
+
+
 def test_an_update_can_be_seen(serve, weights, caplog, tmp_path):
     servers = serve(), serve(2)
     with caplog.at_level(logging.INFO, "affinec"), connect(weights, servers) as sync:

@@ -218,7 +218,8 @@ def test_the_run_raises_if_no_server_is_left_and_another_trainer_repairs_it(serv
         with pytest.warns(RuntimeWarning), pytest.raises(affinec.TransferError, match=r"left\n.*out of memory"):
             sync.run()
         assert server.paused and sync.servers == []
-    server.core.call(server.core.resume_scheduler)  # as its user should not
+    with pytest.raises(RuntimeError, match="its weights are mixed"):
+        server.core.call(server.core.resume_scheduler)
     with pytest.raises(RuntimeError, match="the weights are mixed"):
         server.weights()
     server.models[1].on_reload = lambda: None

@@ -135,11 +135,15 @@ class ManagerScheduler:
 
     async def _drain(self, mode: str) -> None:
         """SGLang has no mode that waits. Each request that is under way holds the lock."""
-        while mode != "keep" and not self.is_paused_by_user and await self._manager.model_update_lock.is_locked():
+        while mode != "keep" and await self._must_wait():
             if mode == "abort":
                 self._manager.abort_request(abort_all=True)
             await asyncio.sleep(_LOOK_EVERY)
         await self._manager.pause_generation(self.own_pause)
+
+    async def _must_wait(self) -> bool:
+        is_wanted = self.supervisor.is_held and not self.is_paused_by_user
+        return is_wanted and await self._manager.model_update_lock.is_locked()
 
     def resume(self) -> None:
         wait(self._draining)  # or one could pause it again
@@ -155,6 +159,9 @@ class ManagerScheduler:
         if self._manager.mm_processor:
             self._manager.mm_processor.clear_preprocess_cache()
         self._manager._update_weight_version_if_provided(version)
+
+    def soon(self, function: Callable[[], None]) -> None:
+        function()
 
     def when_drained(self, function: Callable[[], None]) -> None:
         wait(self._draining)

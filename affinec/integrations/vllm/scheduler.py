@@ -8,6 +8,7 @@ therefore imports no more of affinec until a trainer comes.
 import functools
 import inspect
 import logging
+from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from typing import Any
@@ -29,6 +30,7 @@ _CORE_METHODS = (
     "reset_prefix_cache",
     "reset_encoder_cache",
 )
+_LOOP_MEMBERS = ("_idle_state_callbacks", "_process_input_queue")
 
 
 def lacking(what: str) -> TransferError:
@@ -51,7 +53,7 @@ def hook_engine_core(core_class: Any) -> None:
 
     @functools.wraps(preprocess)
     def guarded_preprocess(core: Any, *args: Any, **kwargs: Any) -> Any:
-        """Also after its user has resumed it. A 503 is kinder than this, where vLLM has one to give."""
+        """A request would wait for good, or meet no pause at all. A 503 is kinder, where vLLM has one."""
         scheduler = core.affinec_scheduler
         if scheduler and scheduler.supervisor.is_mixed and not getattr(core, "reject_new_requests", False):
             raise RuntimeError("affinec: the weights are mixed, as an update broke off")
@@ -70,6 +72,15 @@ def _ask_worker(worker: Any, request: dict[str, Any]) -> dict[str, Any]:
     return worker.weight_transfer_engine.handle(worker, request)
 
 
+def _preceded(method: Callable[..., Any], first: Callable[[], None]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        first()
+        return method(*args, **kwargs)
+
+    return both
+
+
 class CoreScheduler:
     """`affinec.sync.supervisor.Scheduler` documents the methods."""
 
@@ -83,12 +94,23 @@ class CoreScheduler:
         # Without a loop of its own, a core works only within its user's calls. So there is nothing to pause.
         self._has_loop = hasattr(core, "input_queue")
         needed = [(core, name) for name in _CORE_METHODS] + [(self._executor, "sleeping_tags")]
-        for owner, name in needed + [(core, "_idle_state_callbacks")] * self._has_loop:
+        for owner, name in needed + [(core, name) for name in _LOOP_MEMBERS if self._has_loop]:
             if not hasattr(owner, name):
                 raise as_refusal(lacking(f"{type(owner).__name__}.{name}"))
         self._is_updating = False  # vLLM has had a start and no finish, and would refuse another start
         self.supervisor = Supervisor(self)
+        self._is_paused_by_user = False  # during a pause of the trainer's
+        self._waiting = deque[Callable[[], None]]()  # for the loop to call
+        self._pause, self._resume = core.pause_scheduler, core.resume_scheduler
+        core.pause_scheduler = _preceded(self._pause, functools.partial(setattr, self, "_is_paused_by_user", True))
+        core.resume_scheduler = _preceded(self._resume, self._before_users_resume)
+        if self._has_loop:
+            core._process_input_queue = _preceded(core._process_input_queue, self._call_waiting)
         log_with_vllm()
+
+    def _before_users_resume(self) -> None:
+        self._is_paused_by_user = False
+        self.supervisor.refuse_to_resume_if_mixed()
 
     def route(self, method: str, request: Any) -> Any:
         if method == "start_weight_update":
@@ -130,15 +152,16 @@ class CoreScheduler:
             return None
         # An empty KV cache can be lent to the update. But the cache of images has a twin in the front end, and the
         # earlier releases cannot clear one without the other.
-        can_clear = "reset_mm_cache" in inspect.signature(core.pause_scheduler).parameters
-        drained = core.pause_scheduler(mode, **({"reset_mm_cache": False} if can_clear else {"clear_cache": False}))
+        can_clear = "reset_mm_cache" in inspect.signature(self._pause).parameters
+        self._is_paused_by_user &= self.is_paused()
+        drained = self._pause(mode, **({"reset_mm_cache": False} if can_clear else {"clear_cache": False}))
         if hasattr(core, "reject_new_requests"):
             core.reject_new_requests = mode != "keep"
         return drained
 
     def resume(self) -> None:
-        if self._has_loop and not self.sleeping():  # its user may have put it to sleep meanwhile
-            self._core.resume_scheduler()
+        if self._has_loop and not self._is_paused_by_user and not self.sleeping():
+            self._resume()
 
     def version(self) -> str | None:
         return self._core.get_weight_version() if hasattr(self._core, "get_weight_version") else None
@@ -149,6 +172,15 @@ class CoreScheduler:
         self._core.reset_encoder_cache()
         if hasattr(self._core, "set_weight_version"):
             self._core.set_weight_version(version)
+
+    def soon(self, function: Callable[[], None]) -> None:
+        self._waiting.append(function)
+        self.when_drained(self._call_waiting)  # an idle loop does not come round
+
+    def _call_waiting(self) -> None:
+        """Data-parallel engines cannot resume while they still agree on a pause."""
+        while self._waiting and not getattr(self._core, "pending_pause", False):
+            self._waiting.popleft()()
 
     def when_drained(self, function: Callable[[], None]) -> None:
         if not self._has_loop:
