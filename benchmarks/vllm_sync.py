@@ -44,6 +44,35 @@ def filled(bucket: torch.Tensor, places: dict[str, slice]) -> torch.Tensor:
     return bucket[: max(place.stop for place in places.values())]
 
 
+def gather(parameters: dict[str, torch.Tensor], places: dict[str, slice], bucket: torch.Tensor | None) -> None:
+    """`full_tensor()` of each parameter, cast first so that less is gathered. Only the first trainer has a bucket."""
+    for name, place in places.items():
+        whole = parameters[name].detach().to(torch.bfloat16).full_tensor()
+        if bucket is not None:
+            bucket[place] = whole.flatten()
+
+
+def download() -> str:
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+
+
+def sharded_model(folder: str, dtype: torch.dtype) -> torch.nn.Module:
+    from torch.distributed.fsdp import fully_shard
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    return model
+
+
+def scale(model: torch.nn.Module, factor: float) -> None:
+    for parameter in model.parameters():
+        parameter.data.mul_(factor)
+
+
 def mebibytes(field: str) -> float:
     """The peak is then counted anew."""
     value = int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
@@ -79,7 +108,7 @@ def on_worker(url: str, method: str, *arguments: str) -> list:
 
 
 class BroadcastSync:
-    """`full_tensor()` of each parameter, cast first so that less is gathered, then one broadcast for each bucket."""
+    """One gather and one broadcast for each bucket."""
 
     def __init__(self, model: torch.nn.Module, url: str) -> None:
         self.parameters, self.url, self.first = dict(model.named_parameters()), url, dist.get_rank() == 0
@@ -98,10 +127,7 @@ class BroadcastSync:
             call(self.url, "/pause?mode=wait", {})
             received = in_thread(lambda: on_worker(self.url, "receive_broadcast"), "http")
         for places in self.buckets:
-            for name, place in places.items():
-                whole = self.parameters[name].to(torch.bfloat16).full_tensor()
-                if self.first:
-                    self.bucket[place] = whole.flatten()
+            gather(self.parameters, places, self.bucket if self.first else None)
             if self.first:
                 self.group.broadcast(filled(self.bucket, places), 0).wait()
         if self.first:
@@ -118,16 +144,7 @@ def checksums(url: str) -> dict[str, str]:
 
 def train(folder: str, url: str, dtype: torch.dtype) -> tuple[dict[str, float], list[float]]:
     """The median seconds of each side; and how far this process and the worker grow with affinec, and then without."""
-    from torch.distributed.fsdp import fully_shard
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    for module in (*model.model.layers, model):
-        fully_shard(module)
-
-    def scale(factor: float) -> None:
-        for parameter in model.parameters():
-            parameter.data.mul_(factor)
+    model = sharded_model(folder, dtype)
 
     def memory(field: str) -> list[float]:
         return [mebibytes(field), on_worker(url, "memory", field)[0] if dist.get_rank() == 0 else 0]
@@ -139,21 +156,19 @@ def train(folder: str, url: str, dtype: torch.dtype) -> tuple[dict[str, float], 
         growth = [peak - before for peak, before in zip(memory("VmHWM"), start, strict=True)]
         start = memory("VmRSS")
         usual, before = BroadcastSync(model, url), checksums(url)
-        scale(2)
+        scale(model, 2)
         usual.run()
         growth += [peak - before for peak, before in zip(memory("VmHWM"), start, strict=True)]
         doubled = checksums(url)
         for factor, expected in ((0.5, before), (2, doubled)):
-            scale(factor)
+            scale(model, factor)
             sync.run()
             assert checksums(url) == expected and (doubled != before or dist.get_rank())
         return medians({"affinec": sync.run, "usual": usual.run}), growth
 
 
 def main() -> None:
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+    folder = download()
     path = os.pathsep.join([str(ROOT / "benchmarks"), *filter(None, [os.environ.get("PYTHONPATH")])])
     options = ("--dtype=bfloat16", "--skip-tokenizer-init", "--worker-extension-cls=vllm_sync.BroadcastWorker")
     with (
