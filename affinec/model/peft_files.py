@@ -72,6 +72,10 @@ def only_adapter(names: Collection[PeftName], where: object) -> str | None:
     return "default" if "default" in adapters else next(iter(adapters), None)
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 @dataclass(frozen=True)
 class AdapterConfig:
     """An `adapter_config.json`, with peft's defaults."""
@@ -85,13 +89,16 @@ class AdapterConfig:
             raise FormatError(f"{self.origin} has {value!r:.60} for `{key}`")
         return value
 
+    def _matches(self, key: str, pattern: str, module: str) -> re.Match[str] | None:
+        try:
+            return re.fullmatch(pattern, module)
+        except re.error as error:
+            raise FormatError(f"{self.origin} has a `{key}` that is no regular expression: {error}") from None
+
     def _number(self, key: str, pattern_key: str, module: str) -> float:
         """The setting for one module. A pattern is a regular expression for the end of its name."""
-        try:
-            patterns = self.get(pattern_key, dict, {}).items()
-            value = next((v for pattern, v in patterns if re.match(rf"(.*\.)?({pattern})$", module)), None)
-        except re.error as error:
-            raise FormatError(f"{self.origin} has a `{pattern_key}` that is no regular expression: {error}") from None
+        patterns = self.get(pattern_key, dict, {}).items()
+        value = next((v for end, v in patterns if self._matches(pattern_key, rf"(.*\.)?({end})", module)), None)
         value = self.values.get(key, 8) if value is None else value
         if type(value) not in (int, float) or not math.isfinite(value) or (key == "r" and value < 1):
             raise FormatError(f"{self.origin} gives `{module}` {value!r:.60} for `{key}`")
@@ -103,6 +110,35 @@ class AdapterConfig:
     def scale(self, module: str) -> float:
         rank, alpha = self.rank(module), self._number("lora_alpha", "alpha_pattern", module)
         return alpha / (math.sqrt(rank) if self.get("use_rslora", bool, False) else rank)
+
+    def setting_against(self, module: str) -> str | None:
+        """The setting by which peft would give a module no adapter, and so pass over its stored factors."""
+        holders = [str(target).rpartition(".")[0] for target in self.get("target_parameters", list | set, [])]
+        if any(not holder or f".{module}".endswith(f".{holder}") for holder in holders):
+            return None  # only the model's parameters can tell
+        if self.values.get("ensure_weight_tying") and not re.search(r"\.\d+\.", module):
+            return None  # a head gets the factors of its embedding without being named
+        if self._names("exclude_modules", module):
+            return "exclude_modules"
+        targets = self.values.get("target_modules")  # with none, peft has a default for each model
+        if targets is not None and str(targets).lower() != "all-linear" and not self._names("target_modules", module):
+            return "target_modules"
+        return None if module in (targets or ()) or self._transforms_layer_of(module) else "layers_to_transform"
+
+    def _names(self, key: str, module: str) -> bool:
+        """A text is a regular expression for the whole name. A list has the ends of names."""
+        names = self.get(key, str | list | set, [])
+        if isinstance(names, str):
+            return bool(self._matches(key, names, module))
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    def _transforms_layer_of(self, module: str) -> bool:
+        if (layers := self.get("layers_to_transform", int | list, [])) == []:
+            return True
+        stacks = self.get("layers_pattern", str | list, []) or "[^.]+"
+        patterns = (rf"(.*?\.)??({each})\.(?P<layer>\d+)\..*" for each in _as_list(stacks))
+        found = next(filter(None, (self._matches("layers_pattern", each, module) for each in patterns)), None)
+        return found is not None and int(found["layer"]) in _as_list(layers)
 
     def targets_parameter(self, name: str) -> bool:
         targets = self.get("target_parameters", list | set, [])

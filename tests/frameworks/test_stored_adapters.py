@@ -191,6 +191,22 @@ def test_a_model_whose_adapter_has_other_settings_is_not_filled(tmp_path):
             affinec.load_into(adapter, adapted(base_of("llama"), **settings))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": r".*\.1\..*_proj", "exclude_modules": ".*o_proj"},
+        {"layers_to_transform": [1], "modules_to_save": ["score", "norm"]},
+        {"layers_to_transform": [0], "layers_pattern": ["h", "layers"]},
+        {"target_modules": ["q_proj", "model.layers.0.mlp.up_proj"], "layers_to_transform": [1]},
+        {"target_modules": [], "target_parameters": ["q_proj.weight"]},
+    ],
+)
+def test_every_way_to_choose_modules_agrees_with_its_factors(tmp_path, settings):
+    base, adapter = saved(tmp_path, base_of("llama"), model := adapted(base_of("llama"), **settings))
+    affinec.load_into(base, target := blank("plain"), adapter=adapter)
+    assert_same_logits(target, model)
+
+
 def without(part):
     return lambda tensors: {name: values for name, values in tensors.items() if part not in name}
 
@@ -208,6 +224,11 @@ FAULTS = {
     "alora_invocation_tokens": ({"alora_invocation_tokens": [3]}, dict),
     "changed the base weights": ({"init_lora_weights": "pissa_niter_4"}, dict),
     "no regular expression": ({"alpha_pattern": {"(": 2}}, dict),
+    "down_proj`, which `target_modules`": ({"target_modules": ["q_proj"]}, dict),
+    "q_proj`, which `target_modules`": ({"target_modules": ".*down_proj"}, dict),
+    "q_proj`, which `exclude_modules`": ({"exclude_modules": ["q_proj"]}, dict),
+    "layers.1.* which `layers_to_transform`": ({"layers_to_transform": 0}, dict),
+    "lacks `lm_head`": ({"modules_to_save": ["score", "lm_head"]}, dict),
     "'5' for `lora_alpha`": ({"lora_alpha": "5"}, dict),
 }
 

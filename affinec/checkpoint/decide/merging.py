@@ -68,6 +68,7 @@ def _with_trained_copies(
         model, of_adapter = identify_like(model, shapes)  # the two meet under the published names
         base, to_base, tied = base._replace(layout=model.published(base.layout)), of_adapter.to_published, model.tied
     _refuse_strangers(adapter, copies, to_base, {*base.shapes, *tied})
+    _refuse_lost_copies(adapter, {*base.shapes, *tied})
 
     def with_copies(located: LocatedLayout, names: Mapping[str, str]) -> LocatedLayout:
         chosen = adapter.tensors.only(names)
@@ -86,6 +87,15 @@ def _refuse_strangers(adapter: StoredAdapter, copies: Mapping[str, str], to_base
         if not known.issuperset(to_base.names(plain)) and not adapter.config.saves_module_of(plain):
             message = f"the adapter {adapter.checkpoint.path} has `{name}`, for which the model has no place"
             raise FormatError(message, help="is it an adapter of this model?")
+
+
+def _refuse_lost_copies(adapter: StoredAdapter, known: set[str]) -> None:
+    """`modules_to_save` may name modules that the model lacks, as peft's own default for a classifier does."""
+    config, copies = adapter.config, adapter.copies().values()
+    for module in config.get("modules_to_save", list | set, []):
+        if any(f".{module}." in f".{name}" for name in known) and not any(f"{module}." in name for name in copies):
+            message = f"the adapter {adapter.checkpoint.path} lacks `{module}`, which {config.origin} says was trained"
+            raise FormatError(message, help="if it was not, take it out of `modules_to_save`")
 
 
 def _untied(located: LocatedLayout, tied: Mapping[str, str], changed: set[str]) -> LocatedLayout:

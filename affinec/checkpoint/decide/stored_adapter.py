@@ -14,7 +14,7 @@ from affinec.formats.safetensors import ADAPTER_FILES
 from affinec.ir.dtypes import FLOAT_BITS
 from affinec.ir.layout import Shape
 from affinec.model.lora import LoraTerm
-from affinec.model.peft_files import AdapterConfig, PeftName, only_adapter
+from affinec.model.peft_files import AdapterConfig, PeftName, only_adapter, without_base_layers
 
 _EMBEDDINGS = ("embed_tokens.base_layer.weight", "lm_head.base_layer.weight")
 """peft saves these with an adapter that targets them, as they may have been resized."""
@@ -61,6 +61,9 @@ class StoredAdapter(NamedTuple):
                 raise FormatError(f"the adapter {path} has {tensors[integers[0]].dtype} in `{integers[0]}`")
             if term.magnitude and not config.get("use_dora", bool, False):
                 raise FormatError(f"the adapter {path} has `{term.magnitude}`, but {config.origin} has no `use_dora`")
+            if setting := config.setting_against(without_base_layers(layer)):
+                message = f"the adapter {path} adapts `{layer}`, which `{setting}` in {config.origin} leaves out"
+                raise FormatError(message, help="is that the config of this run? peft would pass over those factors")
             rank, ranks = config.rank(layer), tensors[str(term.a)].shape[:1]
             if ranks != (rank,) and not config.values.get("target_parameters"):
                 message = f"`{term.a}` in {path} has {list(ranks)} rows, but {config.origin} gives it the rank {rank}"
