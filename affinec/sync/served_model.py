@@ -1,5 +1,6 @@
 """Where each buffer goes in a worker's models, and the reload that puts it there."""
 
+import functools
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +10,7 @@ import torch
 
 from affinec.errors import TransferError
 from affinec.ir.dtypes import as_dtype
-from affinec.ir.layout import Tensor
+from affinec.ir.layout import Shape, Tensor
 from affinec.layouts.builder import row_major
 from affinec.sync.buffers import Buffers, Forms
 from affinec.sync.engine import Reloadable
@@ -35,11 +36,17 @@ def _module_of(weight: str) -> str:
     return weight.rpartition(".")[0]
 
 
+@functools.lru_cache(maxsize=1024)
+def _by_falling_stride(shape: Shape, strides: Shape, target_strides: Shape) -> tuple[Shape, ...]:
+    """The same three, without the axes of one element. A model has few kinds, however many experts it has."""
+    axes = sorted((axis for axis in zip(strides, shape, target_strides, strict=True) if axis[1] > 1), reverse=True)
+    return tuple(tuple(axis[column] for axis in axes) for column in (1, 0, 2))
+
+
 def _in_tensor_order(name: str, copy: PlainCopy) -> tuple[TensorSlice, Strided]:
     """What a copy reads and where it writes. Any transposing is left to the latter."""
     source, _, target = copy
-    axes = sorted(axis for axis in zip(source.strides, source.shape, target.strides, strict=True) if axis[1] > 1)
-    strides, shape, target_strides = zip(*reversed(axes), strict=True) if axes else ((), (), ())
+    shape, strides, target_strides = _by_falling_stride(source.shape, source.strides, target.strides)
     view = Strided(target.offset, shape, target_strides, target.dtype)
     return TensorSlice(name, source.offset, shape, strides, as_dtype(target.dtype)), view
 

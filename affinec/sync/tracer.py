@@ -9,6 +9,7 @@ The loader runs on a skeleton, while the real model goes on serving. No write ge
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import threading
@@ -113,6 +114,7 @@ def _through_clone(view: Strided, clone: Strided, source: Strided) -> Strided | 
     return Strided(offset, view.shape, tuple(strides), source.dtype)
 
 
+@functools.cache
 def _rounds_once(dtypes: tuple[torch.dtype, ...]) -> bool:
     """Whether casts through these dtypes give what one cast from the first to the last would."""
     first, *between, last = dtypes
@@ -188,7 +190,8 @@ class _LoaderTracer(TorchDispatchMode):
         if not found or not _rounds_once((*found[0].dtypes, target.dtype)):
             return False
         (name,), source, place = found[0].tensors, found[1], Strided.of(target)
-        if any(size > 1 and not stride for size, stride in zip(source.shape, source.strides, strict=True)):
+        axes = zip(source.shape, source.strides, strict=True)
+        if 0 in source.strides and any(size > 1 and not stride for size, stride in axes):  # it repeats elements
             return False
         if count := target.numel():
             trace, copy = self.trace, PlainCopy(source, weight, place)

@@ -92,7 +92,6 @@ def test_the_presets_shards_are_what_vllm_loads(workers, tiny):
         assert [name for name in parameters if name not in shard and ".attn." not in name] == []
 
 
-@pytest.mark.filterwarnings("ignore:every tensor goes whole")
 @pytest.mark.parametrize("options", [{}, {"reload_mode": "layerwise"}], ids=["direct", "layerwise"])
 def test_a_sync_quantizes_for_an_fp8_server_with_no_option(workers, tiny, options):
     model, folder = tiny
@@ -109,6 +108,7 @@ def test_dummy_weights_are_all_replaced_and_dummy_scales_of_a_quantized_cache_ar
     engine.shutdown()
     for differing, _ in workers.differing():
         assert [name for name in differing if ".self_attn.attn." not in name] == []
+    workers.serve(folder, dtype="bfloat16", load_format="dummy")
     workers.pretend_a_quantized_cache()
     with pytest.raises(affinec.TransferError, match="quantized KV cache has dummy scales"):
         engine_for(workers, base.ModuleSource(model))
