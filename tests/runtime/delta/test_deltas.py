@@ -241,7 +241,11 @@ def replicas_share_one_snapshot_and_relays_pass_deltas_on():
             first, before = job.run(), {name: bits(tensor).clone() for name, tensor in job.source.items()}
             job.train(0.01, gently=True)
             stats, once = job.run(), 2 * (256 * 192 + 64 * 128)
-            assert job.transfer._runner.codec.snapshot.nbytes == min(once, stats.sent_bytes)
+            kept = job.transfer._runner.codec.snapshot.nbytes
+            if dist.get_rank():  # a relay sends an element to one neighbour on the ring, or to both
+                assert stats.sent_bytes / 2 <= kept <= min(once, stats.sent_bytes)
+            else:
+                assert kept == once
             assert (total(min(stats.sent_bytes, 1))[0] > 1) == (topology is not None)
             assert stats.wire_bytes <= stats.sent_bytes / 30
             priced = affinec.inspect(job.program, changed=0.01).delta
