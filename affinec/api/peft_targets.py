@@ -2,15 +2,16 @@
 
 import glob
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from affinec.checkpoint.decide.adapters import as_adapter, as_base, parts_of
 from affinec.checkpoint.decide.layouts import Input, Opened
 from affinec.checkpoint.decide.stored_adapter import StoredAdapter
 from affinec.errors import InvalidMapError
+from affinec.formats.adapter_files import find_adapter_config
 from affinec.layouts.dtensor.live_state import LiveState
-from affinec.model.peft_files import PeftName, only_adapter, without_base_layers
+from affinec.model.peft_files import AdapterConfig, PeftName, only_adapter, without_base_layers
 
 
 def has_lora_layers(target: LiveState) -> bool:
@@ -20,8 +21,10 @@ def has_lora_layers(target: LiveState) -> bool:
 def loads_of(opened: Opened, input: Input, target: LiveState, base_only: bool) -> list[tuple[Opened, LiveState]]:
     """What is read, each with the part of the target that it fills. An adapter alone leaves the base weights alone."""
     filled = target.tensors().keys()
-    has_factors = any(PeftName.of(key).layer for key in filled)
-    if has_factors and filled <= opened.layout.tensors.keys() and not input.adapter and not base_only:
+    adapted, layers = {layer for key in filled if (layer := PeftName.of(key).layer)}, _unmerged_layers(target)
+    if adapted and filled <= opened.layout.tensors.keys() and not input.adapter and not base_only:
+        if layers and (config := find_adapter_config(opened.checkpoint, input.config_path, adapted)):
+            _check_scales(config, layers, "default")
         return [(opened, target)]  # the state of this very model, with all its adapters
     base, adapter = parts_of(opened, input, base_only)
     if adapter is None and not base_only:
@@ -29,8 +32,11 @@ def loads_of(opened: Opened, input: Input, target: LiveState, base_only: bool) -
     names, loads = {key: PeftName.of(key) for key in target}, []
     if base:
         loads.append((as_base(opened, base), _part(target, {k: n.plain for k, n in names.items() if not n.adapter})))
-    if adapter and has_factors:
-        active = _checked_active(adapter, target) or only_adapter(names.values(), "the target")
+    if adapter and adapted:
+        active = next((name for layer in layers.values() for name in layer.active_adapters), None)
+        active = active or only_adapter(names.values(), "the target")
+        _check_scales(adapter.config, layers, active)
+        _check_method(adapter, _config_of(target, active), fills_base=base is not None)
         saved = adapter.tensors.shapes
         own = {k: n.saved for k, n in names.items() if n.adapter == active or (not n.adapter and n.saved in saved)}
         loads.append((as_adapter(adapter, prefix=""), _part(target, own)))
@@ -45,17 +51,42 @@ def _part(target: LiveState, names: Mapping[str, str]) -> LiveState:
     return part
 
 
-def _checked_active(adapter: StoredAdapter, target: LiveState) -> str | None:
-    """The name of a module's active adapter, whose scales must be those that the stored one was trained with."""
-    parts: Iterable[tuple[str, Any]] = (part for module in target.modules for part in module.named_modules())
-    layers = {path: part for path, part in parts if hasattr(type(part), "set_scale")}
-    active = next((name for layer in layers.values() for name in layer.active_adapters), None)
-    for path, layer in layers.items():
+def _parts(target: LiveState) -> Iterator[tuple[str, Any]]:
+    """A state dict has none, and so says nothing of its adapters' settings."""
+    return (part for module in target.modules for part in module.named_modules())
+
+
+def _unmerged_layers(target: LiveState) -> dict[str, Any]:
+    """Its LoRA layers, by the names that a config has for them. A merged one would not apply what it is filled with."""
+    layers = {}
+    for path, layer in ((path, part) for path, part in _parts(target) if hasattr(type(part), "set_scale")):
         module = without_base_layers(PeftName.of(path).saved)
         if layer.merged_adapters:
             raise InvalidMapError(f"the target's `{module}` has merged an adapter", help="load into an unmerged model")
-        scale = adapter.config.scale(".".join(filter(None, [module, getattr(layer, "parameter_name", "")])))
-        if not math.isclose(own := layer.scaling.get(active, scale), scale):
-            message = f"the target's `{module}` has the scale {own:g}, but {adapter.config.origin} gives it {scale:g}"
+        layers[".".join(filter(None, [module, getattr(layer, "parameter_name", "")]))] = layer
+    return layers
+
+
+def _config_of(target: LiveState, adapter: str | None) -> AdapterConfig | None:
+    configs = (getattr(part, "peft_config", {}) for _, part in _parts(target))
+    return next((AdapterConfig(vars(each[adapter]), "the target") for each in configs if adapter in each), None)
+
+
+def _check_scales(config: AdapterConfig, layers: Mapping[str, Any], adapter: str | None) -> None:
+    """The target's must be those that the stored adapter was trained with."""
+    for name, layer in layers.items() if config.values.get("peft_type") == "LORA" else ():
+        scale = config.scale(name)
+        if not math.isclose(own := layer.scaling.get(adapter, scale), scale):
+            message = f"the target's `{name}` has the scale {own:g}, but {config.origin} gives it {scale:g}"
             raise InvalidMapError(message, help="make the model with that config")
-    return active
+
+
+def _check_method(adapter: StoredAdapter, own: AdapterConfig | None, fills_base: bool) -> None:
+    """`own` is the target's config. If that began as the adapter did, it has changed its base weights alike."""
+    stored = adapter.config
+    if own and own.method != stored.method:
+        message = f"the target has {own.method}, but {stored.origin} is that of {stored.method}"
+        raise InvalidMapError(message, help="make the model with that config")
+    began_otherwise = own and own.values.get("init_lora_weights") != stored.values.get("init_lora_weights")
+    if adapter.base is None and (fills_base or began_otherwise):
+        stored.check_base_is_unchanged()

@@ -147,13 +147,19 @@ class AdapterConfig:
     def saves_module_of(self, name: str) -> bool:
         return any(f"{module}." in name for module in self.get("modules_to_save", list | set, []))
 
-    def check_mergeable(self, has_own_base: bool) -> None:
-        """`has_own_base` says that the base weights were saved by the same run."""
-        method, start = self.get("peft_type", str, "an unknown method"), str(self.values.get("init_lora_weights"))
-        other = next((f"LoRA with `{key}`" for key in _OTHER_METHODS if self.values.get(key)), None)
-        if method != "LORA" or other:
-            raise FormatError(f"{self.origin} is that of {other if method == 'LORA' else method}", help=ONLY_LORA)
-        if _CHANGES_THE_BASE.fullmatch(start) and not has_own_base:
+    @property
+    def method(self) -> str:
+        method = self.get("peft_type", str, "an unknown method")
+        variants = (f"LoRA with `{key}`" for key in _OTHER_METHODS if self.values.get(key))
+        return next(variants, "LoRA") if method == "LORA" else method
+
+    def check_mergeable(self) -> None:
+        if self.method != "LoRA":
+            raise FormatError(f"{self.origin} is that of {self.method}", help=ONLY_LORA)
+
+    def check_base_is_unchanged(self) -> None:
+        """For base weights that the adapter's own run did not save."""
+        if _CHANGES_THE_BASE.fullmatch(start := str(self.values.get("init_lora_weights"))):
             raise FormatError(
                 f"{self.origin} has `init_lora_weights` {start}, which changed the base weights when training began",
                 help="save it with peft's `path_initial_model_for_weight_conversion`. If the base here is the changed "

@@ -103,6 +103,22 @@ def test_each_run_follows_the_adapters_and_the_heads_that_are_active():
         check()
 
 
+def test_an_adapter_within_a_module_that_another_has_a_copy_of_arrives():
+    model = adapted(base_of("llama"))
+    model.add_adapter("other", lora(target_modules=["v_proj"], modules_to_save=["mlp"]))
+    for active in ("other", "default"):
+        model.set_adapter(active)
+        assert_same_logits(sent(learn(model), base_of("llama", 1)), model)
+
+
+def test_a_new_adapter_in_place_of_an_unloaded_one_arrives():
+    model, target = trained("plain"), blank("plain")
+    with affinec.prepare_state_dicts(model, target) as transfer:
+        restarted = adapted(model.merge_and_unload(), target_modules="all-linear")  # as ReLoRA does
+        transfer.run()
+    assert_same_logits(target, restarted)
+
+
 def test_an_adapter_that_transformers_added_arrives():
     model = base_of("llama")
     model.add_adapter(lora(init_lora_weights=False))

@@ -207,6 +207,41 @@ def test_every_way_to_choose_modules_agrees_with_its_factors(tmp_path, settings)
     assert_same_logits(target, model)
 
 
+def test_a_models_own_state_does_not_fill_it_with_another_scale_or_while_it_is_merged(tmp_path):
+    step = trainers_checkpoint(tmp_path, model := adapted(base_of("llama")))
+    affinec.load_into(step, target := adapted(base_of("llama", 1)), strict=False)
+    assert_same_logits(target, model)
+    target.merge_adapter()
+    for refused, words in [(target, "has merged"), (adapted(base_of("llama"), lora_alpha=6), "has the scale 2, but")]:
+        with pytest.raises(affinec.InvalidMapError, match=words):
+            affinec.load_into(step, refused, strict=False)
+
+
+def test_pissa_fills_only_a_model_whose_base_it_has_changed(tmp_path):
+    base, adapter = saved(tmp_path, base_of("llama"), model := adapted(base_of("llama"), init_lora_weights="pissa"))
+    affinec.load_into(adapter, target := learn(adapted(base_of("llama"), init_lora_weights="pissa"), seed=9))
+    assert_same_logits(target, model)
+    with pytest.raises(affinec.FormatError, match="changed the base weights"):
+        affinec.load_into(base, target, adapter=adapter)
+    with pytest.raises(affinec.FormatError, match="changed the base weights"):
+        affinec.load_into(adapter, adapted(base_of("llama")))
+
+
+def test_a_variant_does_not_fill_plain_lora(tmp_path):
+    model = adapted(base_of("llama"), alora_invocation_tokens=[3], task_type="CAUSAL_LM")
+    _, adapter = saved(tmp_path, base_of("llama"), model)
+    with pytest.raises(affinec.InvalidMapError, match="is that of LoRA with `alora_invocation_tokens`"):
+        affinec.load_into(adapter, adapted(base_of("llama")))
+
+
+def test_trained_biases_are_not_taken_for_a_base_model(tmp_path):
+    model, step = trained("transposed"), tmp_path / "checkpoint-5"
+    model.peft_config["default"].save_pretrained(step)
+    torch.save({n: p.data for n, p in model.named_parameters() if p.requires_grad}, step / "pytorch_model.bin")
+    affinec.convert(step, tmp_path / "out", to="hf")
+    assert_same_logits(peft.PeftModel.from_pretrained(base_of("gpt2"), tmp_path / "out"), model)
+
+
 def without(part):
     return lambda tensors: {name: values for name, values in tensors.items() if part not in name}
 

@@ -1,5 +1,7 @@
 """The real TRL, with a real vLLM."""
 
+from types import SimpleNamespace
+
 import pytest
 import trl
 from trl.generation.vllm_generation import VLLMGeneration
@@ -57,3 +59,12 @@ def test_a_trl_that_has_changed_is_refused_by_name_and_left_alone(monkeypatch, m
 def test_a_wrong_keyword_is_refused_at_once():
     with pytest.raises(affinec.AffinecError, match="no keyword `detla`"):
         affinec.patch_trl(detla=True)
+
+
+def test_fsdp1_is_refused_before_any_engine_is_made(monkeypatch):
+    for method in ("_init_vllm", "sync_weights"):
+        monkeypatch.setattr(VLLMGeneration, method, getattr(VLLMGeneration, method))  # to undo the patch afterwards
+    affinec.patch_trl()
+    state = SimpleNamespace(fsdp_plugin=SimpleNamespace(fsdp_version=1))
+    with pytest.raises(affinec.AffinecError, match="cannot sync from FSDP1"):
+        VLLMGeneration._init_vllm(SimpleNamespace(accelerator=SimpleNamespace(state=state)))

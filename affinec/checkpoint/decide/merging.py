@@ -35,7 +35,9 @@ from affinec.model.tensor_map import TensorMap, nested, reexpress
 
 def merge(opened: Opened, base: LocatedLayout, adapter: StoredAdapter, casts: bool, memory: int) -> Opened:
     """`base` is in `opened`. `casts` says that a weight may get another dtype."""
-    adapter.config.check_mergeable(has_own_base=adapter.base is not None)
+    adapter.config.check_mergeable()
+    if adapter.base is None:
+        adapter.config.check_base_is_unchanged()
     checkpoint, base = opened.checkpoint, base._replace(layout=under_file_names(base.layout))
     model = identified(Weights(checkpoint, base.layout, opened.config)).model
     adapted = adapted_tensors(adapter, base.shapes, model)

@@ -81,7 +81,9 @@ def stored_adapter(opened: Opened, config_path: Path | None) -> StoredAdapter | 
     chosen, located = only_adapter(names.values(), checkpoint.path), LocatedLayout.of(checkpoint, opened.layout)
     others = [stored for stored, name in names.items() if name.adapter not in (None, chosen)]
     checkpoint.leave_out(f"belong to other adapters than `{chosen}`", others)
-    wrapped = {name.saved.rpartition(".base_layer.")[0] for name in names.values() if not name.layer}
+    # A bias may be trained, and so be saved with no frozen weight.
+    frozen = (name.saved for name in names.values() if not name.layer and not name.saved.endswith(".bias"))
+    wrapped = {name.rpartition(".base_layer.")[0] for name in frozen}
     has_base = chosen is not None and all(any(each in wrapped for each in _inner_layers(layer)) for layer in layers)
     own = {
         stored: name.saved

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from affinec.errors import AffinecError
 from affinec.integrations.trl.private import generation_module
 from affinec.integrations.vllm.connect import connect_vllm
 from affinec.model.transformers.installed import outside_zero3
@@ -31,6 +32,10 @@ def patch_trl(**keywords: Any) -> None:
 
 def _init_vllm(module: Any, trls_init: Callable[[Any], None], generation: Any) -> None:
     """TRL's own set-up, without the parts that are for its own transfer."""
+    fsdp = getattr(generation.accelerator.state, "fsdp_plugin", None)
+    if fsdp and fsdp.fsdp_version == 1:
+        message = "TRL cannot sync from FSDP1, as it keeps only the model within FSDP1's wrapper"
+        raise AffinecError(message, help="set `fsdp_version: 2` in accelerate's config")
     make_engine = getattr(module, "LLM", None)  # with no vLLM there is none, and TRL says so
 
     def engine(**options: Any) -> Any:

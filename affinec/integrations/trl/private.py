@@ -12,7 +12,7 @@ TESTED = "1.21.0"
 
 _USES = {
     "__init__": (
-        *("model", "mode", "server_base_url", "server_host", "server_port", "enable_sleep_mode"),
+        *("model", "mode", "server_base_url", "server_host", "server_port", "accelerator"),
         "_init_vllm",
     ),
     "_init_vllm": ("llm", "LLM", "AutoConfig", "select_adapter_sync", "_check_weight_transfer", "init_communicator"),

@@ -12,6 +12,7 @@ from affinec.cluster.torch_private import all_modules, drop_gathered, is_fsdp2
 from affinec.errors import InvalidMapError
 from affinec.layouts.dtensor.adapted import AdaptedWeights
 from affinec.layouts.dtensor.peft_layers import PeftLayers
+from affinec.layouts.dtensor.values import same_objects
 from affinec.layouts.dtensor.zero3 import Partitions, is_partitioned
 from affinec.model import wrappers
 from affinec.model.transformers.installed import class_name, config_of
@@ -27,7 +28,7 @@ def settle(model: torch.nn.Module) -> None:
 
 
 class ModuleReader:
-    """Walks the module once, and again only if its keys change."""
+    """Surveys the module once, and again only if its keys or peft's layers change."""
 
     def __init__(self, module: torch.nn.Module, written: bool) -> None:
         self.module, self._written = module, written
@@ -41,6 +42,7 @@ class ModuleReader:
         self._fsdp1 = list(filter(is_fsdp1, parts))
         self._megatron = any(type(part).__module__.startswith("megatron.") for part in parts)
         self._peft = None if self._written else PeftLayers(self.module)
+        self._parts = parts if self._peft else []
         if self._fsdp1 and self._written:
             raise InvalidMapError(
                 "an FSDP1 module cannot be a target, as its state dict is a copy",
@@ -61,6 +63,8 @@ class ModuleReader:
                 self._survey()
             # Megatron's extra state is that of its kernels.
             self._keys, self._no_weights = keys, [k for k in keys if self._megatron and k.endswith("._extra_state")]
+        elif self._peft and not same_objects(list(self.module.modules()), self._parts):
+            self._survey()  # an adapter was unloaded, and a new one has the same keys
         for key in self._no_weights:
             del state[key]
         if "deepspeed" in sys.modules and any(map(is_partitioned, state.values())):

@@ -47,8 +47,9 @@ class PeftLayers:
         terms: dict[str, list[LoraTerm]] = {}
         for start, layer in self._layers.items():
             for path, found in self._terms(start, layer):
-                if path in weights:
-                    terms.setdefault(path, []).extend(found)
+                terms.setdefault(path, []).extend(found)
+        # A head may have adapted layers within it.
+        terms = {path: found for path, found in self._with_active_heads(terms).items() if path in weights}
         for path, found in terms.items():
             if len(found) > 1 and any(term.magnitude for term in found):
                 message = f"DoRA is active on `{path}` together with another adapter"
