@@ -39,6 +39,7 @@ from affinec.ir.budget import whole_number
 from affinec.ir.dtypes import FLOAT_BITS, as_dtype
 from affinec.ir.layout import Buffer, LayoutIR
 from affinec.ir.plan import Plan
+from affinec.layouts.dsl.config import config_value
 from affinec.layouts.dtensor.describe import describe
 from affinec.layouts.dtensor.group_state import Description, GroupState
 from affinec.layouts.dtensor.live_state import LiveState
@@ -101,8 +102,6 @@ def load_into(
         buffers = [(m, computed_buffers(m, lambda n: n in state or state.ignores(n))) for m in state.whole_models]
         with input.naming_config(opened.checkpoint), one_child():
             if preset is None:
-                # A model's own config says best what its tensors are called, and the checkpoint's how they are stored.
-                opened = opened._replace(config=quantized_as(state.config or opened.config, opened.config))
                 fills = []  # all are checked before any is written
                 for source, part in _loads(opened, input, state, base_only):
                     fills.append(_planned(source, part, bool(state.config), strict, allow_unscaled))
@@ -116,9 +115,15 @@ def load_into(
 
 
 def _loads(opened: Opened, input: Input, state: LiveState, base_only: bool) -> list[tuple[Opened, LiveState]]:
+    # A model's own config says best what its tensors are called, and the checkpoint's how they are stored.
+    config = quantized_as(state.config or opened.config, opened.config)
     if has_lora_layers(state):
-        return loads_of(opened, input, state, base_only)
-    return [(with_adapter_applied(opened, input, base_only, AdapterUse(memory_beside_caller())), state)]
+        return loads_of(opened._replace(config=config), input, state, base_only)
+    # But a merge must know of the stored model's tie, which a target lacks if the adapter undoes it.
+    if config_value(config, "tie_word_embeddings") == config_value(opened.config, "tie_word_embeddings"):
+        opened = opened._replace(config=config)
+    merged = with_adapter_applied(opened, input, base_only, AdapterUse(memory_beside_caller()))
+    return [(merged._replace(config=config) if state.config and merged.config else merged, state)]
 
 
 def _planned(

@@ -3,6 +3,7 @@
 import glob
 import math
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any
 
 from affinec.checkpoint.decide.adapters import as_adapter, as_base, parts_of
@@ -11,6 +12,7 @@ from affinec.checkpoint.decide.stored_adapter import StoredAdapter
 from affinec.errors import InvalidMapError
 from affinec.formats.adapter_files import find_adapter_config
 from affinec.layouts.dtensor.live_state import LiveState
+from affinec.layouts.dtensor.values import view_of
 from affinec.model.peft_files import AdapterConfig, PeftName, only_adapter, without_base_layers
 
 
@@ -39,8 +41,25 @@ def loads_of(opened: Opened, input: Input, target: LiveState, base_only: bool) -
         _check_method(adapter, _config_of(target, active), fills_base=base is not None)
         saved = adapter.tensors.shapes
         own = {k: n.saved for k, n in names.items() if n.adapter == active or (not n.adapter and n.saved in saved)}
+        _refuse_tied_copies(adapter, target, names, own)
         loads.append((as_adapter(adapter, prefix=""), _part(target, own)))
     return loads
+
+
+def _refuse_tied_copies(
+    adapter: StoredAdapter, target: LiveState, names: Mapping[str, PeftName], own: Mapping[str, str]
+) -> None:
+    """A trained copy of one side of a tie, written where the target has no copy, would change the other side too."""
+    plain = (key for key in own if not names[key].adapter and key not in target.ignored)
+    copies = [key for key in plain if key.endswith(".weight") and own[key] == names[key].plain]
+    others = [key for key, name in names.items() if key not in own and not name.is_original]
+    for key, other in product(copies, others):
+        if (view := view_of(target[key])) is not None and view == view_of(target[other]):
+            raise InvalidMapError(
+                f"the adapter {adapter.checkpoint.path} has its own `{own[key]}`, which the target ties to "
+                f"`{names[other].plain}`",
+                help=f"make the model with `{own[key].removesuffix('.weight')}` in `modules_to_save`",
+            )
 
 
 def _part(target: LiveState, names: Mapping[str, str]) -> LiveState:

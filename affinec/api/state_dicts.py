@@ -33,7 +33,7 @@ from affinec.model.config_differences import refuse_another_model
 from affinec.model.identify import Origin, identify
 from affinec.model.pairing import identify_like
 from affinec.model.tensor_map import Shapes
-from affinec.model.wrappers import adapter_error, may_be_wrapped
+from affinec.model.wrappers import adapted_target_error, adapter_error, may_be_wrapped
 from affinec.runtime.transfer import Transfer
 
 _OF_QUANTIZED = re.compile(r"(scale|zero|g_idx|absmax|quant)[^.]*$")
@@ -128,6 +128,8 @@ def _blaming_adapters(source: GroupState, target: GroupState) -> Iterator[None]:
         yield
     except AffinecError:
         if (error := adapter_error(source.entries)) and not adapter_error(target.entries):
+            raise error from None
+        if not adapter_error(source.entries) and (error := adapted_target_error(target.entries)):
             raise error from None
         raise
 

@@ -116,7 +116,7 @@ class AdapterConfig:
         holders = [str(target).rpartition(".")[0] for target in self.get("target_parameters", list | set, [])]
         if any(not holder or f".{module}".endswith(f".{holder}") for holder in holders):
             return None  # only the model's parameters can tell
-        if self.values.get("ensure_weight_tying") and not re.search(r"\.\d+\.", module):
+        if self._may_share_factors(module):
             return None  # a head gets the factors of its embedding without being named
         if self._names("exclude_modules", module):
             return "exclude_modules"
@@ -124,6 +124,19 @@ class AdapterConfig:
         if targets is not None and str(targets).lower() != "all-linear" and not self._names("target_modules", module):
             return "target_modules"
         return None if module in (targets or ()) or self._transforms_layer_of(module) else "layers_to_transform"
+
+    def targets_module(self, module: str, by_default: bool) -> bool:
+        """Whether peft surely gives a module factors. `by_default` is the answer where the config names no modules."""
+        targets = self.values.get("target_modules")
+        names_none = str(targets).lower() == "all-linear" or not (targets or self.values.get("target_parameters"))
+        if self._may_share_factors(module) or self._names("exclude_modules", module):
+            return False
+        named = by_default if names_none else self._names("target_modules", module)
+        in_layers = module in (targets or ()) or self._transforms_layer_of(module)
+        return named and in_layers and not self.saves_module_of(f"{module}.")
+
+    def _may_share_factors(self, module: str) -> bool:
+        return bool(self.values.get("ensure_weight_tying")) and not re.search(r"\.\d+\.", module)
 
     def _names(self, key: str, module: str) -> bool:
         """A text is a regular expression for the whole name. A list has the ends of names."""

@@ -80,6 +80,16 @@ def adapter_error(names: Collection[str]) -> InvalidMapError | None:
     return None
 
 
+def adapted_target_error(names: Collection[str]) -> InvalidMapError | None:
+    """Why a target with these own names cannot take a plain or merged model, if the cause is LoRA."""
+    if name := _first_lora(names):
+        return InvalidMapError(
+            f"the target has `{name}` of a LoRA adapter, but the source gives weights that are plain or merged",
+            help="pass a model with no adapter as the target. To copy an adapter as it is, pass both state dicts",
+        )
+    return None
+
+
 def without_inserted(name: str) -> str:
     """A name without the parts that wrappers put anywhere in it."""
     return ".".join(part for part in name.split(".") if part not in _INSERTED)

@@ -97,6 +97,7 @@ def test_a_merge_is_cast_once_and_quantized_as_the_merged_model_is(tmp_path):
         ({}, True),
         ({"target_modules": ["embed_tokens"]}, False),
         ({"target_modules": ["lm_head"]}, False),
+        ({"target_modules": ["embed_tokens", "lm_head"]}, False),
         ({"modules_to_save": ["embed_tokens"]}, False),
         ({"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
         ({"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
@@ -108,6 +109,24 @@ def test_a_tie_stays_unless_the_adapter_undoes_it(tmp_path, settings, stays_tied
     affinec.convert(base, tmp_path / "out", to="hf", adapter=adapter)
     assert_same_logits(result := loaded(tmp_path / "out"), model)
     assert result.config.tie_word_embeddings == stays_tied
+    affinec.load_into(base, target := base_of("llama", 1, tie_word_embeddings=stays_tied), adapter=adapter)
+    assert_same_logits(target, model)
+    if not stays_tied:
+        with pytest.raises(affinec.InvalidMapError, match=r"trained them apart: .*=False`$"):
+            affinec.load_into(base, base_of("llama", tie_word_embeddings=True), adapter=adapter)
+
+
+@pytest.mark.parametrize("module", ["lm_head", "embed_tokens"])
+def test_a_trained_copy_does_not_overwrite_what_the_target_ties_it_to(tmp_path, module):
+    def tied(**settings):
+        return adapted(base_of("llama", tie_word_embeddings=True), **settings)
+
+    (model := tied(modules_to_save=[module])).save_pretrained(tmp_path)
+    with pytest.raises(affinec.InvalidMapError, match=f"{module}` in `modules_to_save`"):
+        affinec.load_into(tmp_path, target := tied())
+    assert_same_bits(target, tied())
+    affinec.load_into(tmp_path, target := learn(tied(modules_to_save=[module]), seed=9))
+    assert_same_logits(target, model)
 
 
 def test_added_tokens_come_with_the_adapter(tmp_path):
@@ -186,9 +205,29 @@ def test_a_model_with_lora_layers_is_filled_with_no_merge(tmp_path, case):
 
 def test_a_model_whose_adapter_has_other_settings_is_not_filled(tmp_path):
     _, adapter = saved(tmp_path, base_of("llama"), adapted(base_of("llama")))
-    for settings, words in [({"lora_alpha": 6}, "has the scale 2, but"), ({"target_modules": "all-linear"}, "k_proj")]:
-        with pytest.raises(affinec.InvalidMapError, match=words):
+    for settings, words in [
+        ({"lora_alpha": 6}, "has the scale 2, but"),
+        ({"target_modules": "all-linear"}, "k_proj"),
+        ({"use_dora": True}, "lora_magnitude_vector"),
+        ({"modules_to_save": ["lm_head"]}, "lm_head"),
+    ]:
+        with pytest.raises(affinec.InvalidMapError, match=f"(?s){words}.*make the model with"):
             affinec.load_into(adapter, adapted(base_of("llama"), **settings))
+
+
+def test_the_advice_for_a_target_with_an_adapter_works(tmp_path):
+    base, _ = saved(tmp_path, base_of("llama"), model := adapted(base_of("llama")))
+    target = adapted(base_of("llama", 1))
+    with pytest.raises(affinec.InvalidMapError, match="base_only=True"):
+        affinec.load_into(base, target)
+    affinec.load_into(base, target, base_only=True)
+    with target.disable_adapter():
+        assert_same_logits(target, base_of("llama"))
+    for source in (model, base_of("llama")):
+        with pytest.raises(affinec.InvalidMapError, match=r"a model with no adapter .* both state dicts"):
+            sent(source, target)
+    sent(model.state_dict(), learn(target, seed=9).state_dict())
+    assert_same_logits(target, model)
 
 
 @pytest.mark.parametrize(
@@ -250,6 +289,9 @@ FAULTS = {
     "has no tensors": ({}, without("lora")),
     "has no values for": ({}, lambda tensors: {name: values.new_zeros(0) for name, values in tensors.items()}),
     "lacks .*lora_B": ({}, without("1.mlp.down_proj.lora_B")),
+    "no factors for `model.layers.1.mlp.down_proj": ({}, without("1.mlp.down_proj")),
+    "no factors for `model.layers.0.mlp.down_proj": ({}, without("down_proj")),
+    "no factors for `model.layers.1.self_attn.q_proj": ({"target_modules": "all-linear"}, without("1.self_attn")),
     "lacks .*lora_magnitude_vector": ({"use_dora": True}, dict),
     "gives it the rank 4": ({"r": 4}, dict),
     "the model has no such weights": ({}, lambda tensors: {n.replace(".1.", ".7."): t for n, t in tensors.items()}),
@@ -283,8 +325,26 @@ def test_a_faulty_adapter_is_refused_and_nothing_is_written(tmp_path, words):
     assert not (tmp_path / "out").exists()
 
 
+def test_an_adapter_that_has_lost_the_experts_of_a_layer_is_refused(tmp_path):
+    base, adapter = saved_case(tmp_path, "experts")
+    file = adapter / "adapter_model.safetensors"
+    save_file(without("1.mlp.experts")({name: values.clone() for name, values in load_file(file).items()}), file)
+    with pytest.raises(affinec.FormatError, match=r"no factors for `model\.layers\.1\.mlp\.experts"):
+        affinec.load_into(base, blank("experts"), adapter=adapter)
+
+
 def test_the_adapter_is_never_replaced_by_the_output(tmp_path):
     base, adapter = saved_case(tmp_path, "plain")
     with pytest.raises(affinec.AffinecError, match="input"):
         affinec.convert(base, adapter, to="hf", adapter=adapter, force=True)
     assert (adapter / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [("qwen3_moe", "all-linear"), ("mixtral", ["q_proj", "gate"]), ("gpt_oss", "all-linear"), ("gpt2", None)],
+)
+def test_targets_that_peft_rewrites_are_not_taken_for_lost_layers(tmp_path, kind, targets):
+    base, adapter = saved(tmp_path, base_of(kind), model := adapted(base_of(kind), target_modules=targets))
+    affinec.load_into(base, target := base_of(kind, 1), adapter=adapter)
+    assert_same_logits(target, model)

@@ -1,15 +1,16 @@
 """Finds the tensor of a base model that each layer of a stored adapter adapts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from affinec.checkpoint.decide.stored_adapter import StoredAdapter
 from affinec.checkpoint.execute.merges import AdaptedTensor
-from affinec.errors import FormatError
+from affinec.errors import FormatError, some
 from affinec.ir.layout import Shape
 from affinec.model.config import Config
-from affinec.model.description import Model
+from affinec.model.description import HEAD, Model
 from affinec.model.lora import LoraTerm
+from affinec.model.mismatch import without_numbers
 from affinec.model.peft_files import without_base_layers
 from affinec.model.tensor_map import Shapes
 from affinec.model.transformers.child import transformers_is_installed, with_transformers
@@ -19,6 +20,7 @@ def adapted_tensors(adapter: StoredAdapter, stored: Shapes, model: Model | None)
     """By the names that the adapter has for them, which are mostly those in memory. `stored` has the base's tensors."""
     terms, shapes = adapter.terms(), {**(model.shapes if model else {}), **stored}
     transposed: set[str] | None = None
+    in_memory: Shapes = model.shapes if model and not model.differs_in_memory else {}
     if model and model.by_family and all(f"{layer}.weight" in shapes for layer in terms):
         transposed = set()  # a family's linear layers are plain ones
     elif model and transformers_is_installed():
@@ -34,7 +36,30 @@ def adapted_tensors(adapter: StoredAdapter, stored: Shapes, model: Model | None)
             if f"{module}.bias" not in shapes:
                 raise FormatError(f"the adapter {adapter.checkpoint.path} has a bias for `{module}`, which has none")
             found[f"{module}.bias"] = AdaptedTensor(shapes[f"{module}.bias"], LoraTerm(bias, None, term.scale))
+    if model and not model.doubt:
+        _refuse_lost_layers(adapter, found, model, in_memory)
     return found
+
+
+def _refuse_lost_layers(adapter: StoredAdapter, found: Collection[str], model: Model, in_memory: Shapes) -> None:
+    """A config speaks of the names in memory. If the adapter has others, only layers like its own can be missed."""
+    config, kinds = adapter.config, set(map(without_numbers, found))
+    if not all(name in in_memory for name in found):
+        in_memory = {name: shape for name, shape in model.shapes.items() if without_numbers(name) in kinds}
+
+    def is_targeted(name: str) -> bool:
+        module, _, leaf = name.rpartition(".")
+        is_layer = leaf == "weight" and len(in_memory[name]) > 1
+        has_like = without_numbers(name) in kinds
+        return config.targets_parameter(name) or (is_layer and config.targets_module(module, by_default=has_like))
+
+    # Other tied tensors than the head may be second names of one module, which peft adapts once.
+    passed_over = {*found, *model.optional, *(model.tied.keys() - {HEAD})}
+    if lost := [name for name in in_memory if name not in passed_over and is_targeted(name)]:
+        raise FormatError(
+            f"the adapter {adapter.checkpoint.path} has no factors for {some(lost)}, which {config.origin} targets",
+            help="is it whole, and an adapter of this model? Take what was never trained out of the config's targets",
+        )
 
 
 def _completed(term: LoraTerm, adapter: StoredAdapter, name: str, shape: Shape, transposed: bool | None) -> LoraTerm:

@@ -1,6 +1,6 @@
 """The layouts of a load: a checkpoint and a live target over the same tensors, or the reason why there are none."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from affinec.checkpoint.decide.quantized import find_quantization, quantized_mod
 from affinec.checkpoint.decide.ties import merged, unequal
 from affinec.checkpoint.decide.weights import Weights
 from affinec.checkpoint.load import readers_of
-from affinec.errors import AffinecError, InvalidMapError
+from affinec.errors import AffinecError, InvalidMapError, option
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.fp8 import SCALES
 from affinec.layouts.presets.specs import tensors_of
@@ -46,7 +46,7 @@ def pair(weights: Weights, target: LayoutIR, same_memory: Mapping[str, str], tho
             sides = published
     if (mismatch := sides.mismatch).harmful:
         _blame_quantization(weights, target, mismatch)
-        raise _refusal(weights, mismatch)
+        raise _refusal(weights, held, mismatch)
 
     source, stand_ins = sides.source.published(weights.layout), sides.stand_ins
     target = merged(sides.target.published(target), stand_ins)
@@ -74,16 +74,24 @@ def _blame_quantization(weights: Weights, target: LayoutIR, mismatch: Mismatch) 
         )
 
 
-def _refusal(weights: Weights, mismatch: Mismatch) -> AffinecError:
+def _refusal(weights: Weights, held: Shapes, mismatch: Mismatch) -> AffinecError:
     if not mismatch.missing:
         mismatch = mismatch._replace(surplus=[])
         help = "a plain tensor counts as whole; if it is a shard, name its `preset`"
-    elif weights.is_adapter and not any(PeftName.of(name).layer for name in mismatch.missing):
-        return adapter_refusal(weights, "the target")
+    elif config := weights.checkpoint.adapter_config:
+        if not _has_factors(held):
+            return adapter_refusal(weights, "the target")
+        help = f"make the model with the stored adapter's config, {config.origin}"
+    elif _has_factors(mismatch.missing) and not _has_factors(weights.tensors):
+        help = f"only the target has an adapter: {option('base_only', True)} fills its base weights alone"
     else:
         help = remedy(weights, mismatch) or "`ignore=` leaves tensors of the target alone"
     lines = [f"the weights in {weights.checkpoint.path} are not those of the target", *mismatch.lines()]
     return InvalidMapError("\n".join(lines), help=help)
+
+
+def _has_factors(names: Iterable[str]) -> bool:
+    return any(PeftName.of(name).layer for name in names)
 
 
 @one_child()
@@ -98,10 +106,14 @@ def _check_copies(weights: Weights, source: LayoutIR, target: LayoutIR, twins: M
     """Where the target has one tensor and the checkpoint two, those must be equal in the share that is read."""
     twins = {name: twin for name, twin in twins.items() if name != twin}
     if twins and (apart := unequal(weights.checkpoint, source, twins, readers_of(weights.checkpoint), target)):
-        name = min(apart)
+        name, help = min(apart), "untie them, as with `tie_word_embeddings=False`"
+        if weights.checkpoint.merged_adapter:
+            help = f"the adapter has trained them apart: {help}"
+        else:
+            help += f", or pass ignore=[{name!r}] to load the other"
         raise InvalidMapError(
             f"`{name}` and `{twins[name]}` are the same memory in the target, but differ in {weights.checkpoint.path}",
-            help=f"untie them, as with `tie_word_embeddings=False`, or pass ignore=[{name!r}] to load the other",
+            help=help,
         )
 
 
