@@ -1,6 +1,7 @@
 """After an update, each worker's weights have the bits of vLLM's own load. The trainer uses vLLM's trainer API."""
 
 import contextlib
+import warnings
 from functools import cached_property, partial
 
 import pytest
@@ -123,7 +124,6 @@ def test_frozen_parts_keep_their_repacked_weights(workers, tmp_path, reload_mode
         assert len(stale) > 10 and written and not set(stale) & set(written)
 
 
-@pytest.mark.filterwarnings("ignore:the loader of engine 0 skips `model.layers.2.embed_tokens.weight`$")
 @pytest.mark.parametrize("reload_mode", ["direct", "layerwise"])
 def test_a_draft_is_updated_if_the_trainer_has_its_weights(workers, tmp_path, reload_mode):
     for seed, folder in enumerate(("initial", "trained")):
@@ -131,7 +131,9 @@ def test_a_draft_is_updated_if_the_trainer_has_its_weights(workers, tmp_path, re
     workers.serve(tmp_path, draft=True, reload_mode=reload_mode)
     without = {name: tensor for name, tensor in files.items() if ".layers.2." not in name}
     for source, stale in ((without, {"draft"}), (files, set())):
-        engine = engine_for(workers, Streamed(lambda source=source: source))
+        with warnings.catch_warnings():  # the draft shares the model's embedding, and has no use for its own
+            warnings.filterwarnings("ignore", "the loader of engine 0 skips `model.layers.2.embed_tokens.weight`$")
+            engine = engine_for(workers, Streamed(lambda source=source: source))
         engine.send_weights()
         engine.shutdown()
         assert [{name.partition(".")[0] for name in names} for names in differing(workers)] == [stale, stale]

@@ -176,7 +176,7 @@ def test_a_server_whose_update_broke_off_stays_paused_until_a_whole_one(servers,
         patch.setattr(Pipeline, "run", break_off)
         with pytest.raises(MemoryError):
             sync.run()
-    soon(lambda: "trainer has gone, and its weights are mixed" in server.log.read_text())
+    soon(lambda: "the server says that its weights are mixed" in server.log.read_text())
     with pytest.raises(urllib.error.HTTPError, match="503"):
         ask(server.url)
     model = tiny_llama(seed=3)
