@@ -156,7 +156,7 @@ class Fleet:
             server.call("reserve")
 
     def close(self) -> None:
-        for server in self.servers.values():
+        for server in list(self.servers.values()):  # a run that is interrupted removes them meanwhile
             server.leave()
 
 

@@ -234,7 +234,8 @@ def test_an_adapter_that_would_have_no_effect_is_merged_unless_the_base_model_is
     a, b = torch.arange(2.0 * columns).view(2, -1), torch.arange(2.0 * rows).view(-1, 2)
     factors = {f"base_model.model.{name[:-7]}.lora_{side}.weight": each for side, each in (("A", a), ("B", b))}
     hf_folder(source / place, None, factors, "adapter_model.safetensors")
-    (source / place / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 0.5}')
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 0.5, "target_modules": ["layers.0.mlp.up_proj"]}
+    (source / place / "adapter_config.json").write_text(json.dumps(settings))
     merged = weights | {name: (weights[name].double() + (b @ a).double() / 4).to(weights[name].dtype)}
     for to in TARGETS:
         assert bool(list(through(to, source).rglob("adapter*"))) == (to == "hf")

@@ -201,14 +201,14 @@ def test_a_server_whose_trainer_has_gone_answers_again_by_itself(serve, weights,
         step(weights)
 
         def cut_off():
-            sync._interrupt()
             gone.set()
             over.wait()
             fail()
 
         server.hooks[moment] = cut_off
         running = in_thread(sync.run, "trainer")
-        gone.wait()
+        assert gone.wait(20)
+        sync._interrupt()
         soon(lambda: not server.paused)
         over.set()
         assert running.exception()
