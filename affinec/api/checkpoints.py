@@ -29,6 +29,7 @@ def convert(
     out: PathText,
     to: str | None = None,
     *,
+    optimizer: bool = False,
     spec: PathText | None = None,
     from_: str | None = None,
     params: Mapping[str, object] | None = None,
@@ -56,8 +57,9 @@ def convert(
     if (spec is None) == (to is None):
         raise OptionError(f"give either {option('spec')} or {option('to')}")
     expect("`to`", to, str | None, "a string such as 'vllm:tp=4'")
-    input = Input.of(source, prefix, from_, spec, params, config, adapter)
-    preset, usual_names = (Preset("hf"), "rank") if to is None else resolve_target(to)
+    expect("`optimizer`", optimizer, bool, "True or False")
+    input = Input.of(source, prefix, from_, spec, params, config, adapter, optimizer)
+    preset, usual_names = (Preset("hf"), "rank") if to is None else resolve_target(to, optimizer)
     preset, names = preset.with_dtype(dtype), file_names or usual_names
     if quantize is not None:
         preset = _quantizing(preset, quantize, to)
@@ -65,6 +67,9 @@ def convert(
         raise OptionError(f"{option('file_names', names)} is not one of {', '.join(outputs())}")
     if names == "vllm" and to and not preset.fits_vllm_files:
         raise OptionError("vLLM reads its own files only as the vllm preset with no pp")
+    if optimizer and (quantize is not None or not outputs()[names].takes_state):
+        formats = ", ".join(name for name, output in outputs().items() if output.takes_state)
+        raise OptionError(f"{option('optimizer')} is for the formats {formats}, with no {option('quantize')}")
 
     layout, cast = without_dtype(preset)
     part_bytes = PART_BYTES if max_file_size is None else bytes_of(max_file_size)

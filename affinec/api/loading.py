@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from affinec.api.checkpoints import patterns, without_dtype
+from affinec.api.optimizers import OptimizerLoad, Progress
 from affinec.api.peft_targets import has_lora_layers, loads_of
 from affinec.checkpoint.decide.adapters import AdapterUse, with_adapter_applied
 from affinec.checkpoint.decide.conversion import identified, read_weights
@@ -59,13 +60,24 @@ from affinec.runtime import devices
 from affinec.runtime.bind.aliasing import overlapping
 from affinec.runtime.bind.buffers import TensorSpace, buffer_fault, torch_dtype
 
-_KEYWORDS = ("config", "prefix", "from_", "ignore", "allow_mismatch", "allow_unscaled", "adapter", "base_only")
+_KEYWORDS = (
+    "config",
+    "prefix",
+    "from_",
+    "ignore",
+    "allow_mismatch",
+    "allow_unscaled",
+    "adapter",
+    "base_only",
+    "optimizer",
+)
 
 
 def load_into(
     checkpoint: PathText,
     target: Any,
     *,
+    optimizer: torch.optim.Optimizer | None = None,
     preset: str | None = None,
     rank: int | None = None,
     device: torch.device | str | None = None,
@@ -78,16 +90,20 @@ def load_into(
     config: object = None,
     prefix: str | None = None,
     from_: str | None = None,
-) -> None:
+) -> Progress | None:
     """Fills a module or a state dict from any checkpoint that `convert` reads, and reads only what it holds.
 
     `target` has DTensors and whole tensors, or the buffers of one `rank` of a `preset`. With a preset, an empty dict
     gets new buffers on `device`. It is no collective: each process loads on its own.
+
+    A module's `optimizer` is filled too, and then the result says how far the run had come.
     """
     if preset is None and (rank is not None or device is not None):
         raise AffinecError("`rank` and `device` are for a `preset`; without one, the tensors say where they are")
     if preset is None and allow_mismatch:
         raise AffinecError("`allow_mismatch` is for a `preset`; `ignore` leaves tensors of the target alone")
+    if optimizer is not None and (preset is not None or base_only):
+        raise AffinecError("`optimizer` resumes a whole module, so it does not go with `preset` or `base_only`")
     if target is None:
         raise AffinecError("the target must be a module or a state dict, not None")
     state = LiveState(target, "target", patterns("ignore", ignore))
@@ -95,7 +111,7 @@ def load_into(
     refuse_ignored_scales(state.ignored, state, "`ignore`")
     choices = Choices(allow_mismatch=allow_mismatch, allow_unscaled=allow_unscaled)
     with caller_keywords(_KEYWORDS):
-        input = Input.of(checkpoint, prefix, from_, config=config, adapter=adapter)
+        input = Input.of(checkpoint, prefix, from_, config=config, adapter=adapter, with_state=optimizer is not None)
         opened = input.open(state.config, lazy=True)
         refuse_unpublished(opened.checkpoint.unpublished, state.ignore)
         refuse_another_model(opened.config, state.model_config, "checkpoint")
@@ -104,7 +120,7 @@ def load_into(
             if preset is None:
                 fills = []  # all are checked before any is written
                 for source, part in _loads(opened, input, state, base_only):
-                    fills.append(_planned(source, part, bool(state.config), strict, allow_unscaled))
+                    fills.append(_planned(source, part, bool(state.config), strict, allow_unscaled, optimizer))
                 for fill in fills:
                     fill()
             else:
@@ -112,12 +128,14 @@ def load_into(
                 _load_preset(opened, state, replace(Preset.parse(preset), as_typed=preset), rank, device, choices)
     for module, values in buffers:
         set_buffers(module, values)
+    saved = opened.checkpoint.state
+    return Progress(saved.iteration, saved.scheduler) if saved else None
 
 
 def _loads(opened: Opened, input: Input, state: LiveState, base_only: bool) -> list[tuple[Opened, LiveState]]:
     # A model's own config says best what its tensors are called, and the checkpoint's how they are stored.
     config = quantized_as(state.config or opened.config, opened.config)
-    if has_lora_layers(state):
+    if has_lora_layers(state) and not input.with_state:
         return loads_of(opened._replace(config=config), input, state, base_only)
     # But a merge must know of the stored model's tie, which a target lacks if the adapter undoes it.
     if config_value(config, "tie_word_embeddings") == config_value(opened.config, "tie_word_embeddings"):
@@ -127,7 +145,12 @@ def _loads(opened: Opened, input: Input, state: LiveState, base_only: bool) -> l
 
 
 def _planned(
-    opened: Opened, state: LiveState, has_config: bool, strict: bool | None, allow_unscaled: bool
+    opened: Opened,
+    state: LiveState,
+    has_config: bool,
+    strict: bool | None,
+    allow_unscaled: bool,
+    optimizer: torch.optim.Optimizer | None,
 ) -> Callable[[], None]:
     """Pairs the tensors, and returns what fills them."""
     if not (tensors := state.tensors()):
@@ -146,8 +169,9 @@ def _planned(
         weights = replace(weights, layout=under_file_names(weights.layout))
     else:
         weights = read_fp8(weights, Preset("hf", {"fp8": 0}), None)
-    source, layout, unused = pair(weights, layout, same_memory, thorough=strict is not False)
-    unused = [name for name in unused if not state.ignores(name) and name not in state]
+    paired = pair(weights, layout, same_memory, thorough=strict is not False)
+    source, layout = paired.source, paired.target
+    unused = [name for name in paired.unused if not state.ignores(name) and name not in state]
     if unused and strict is not False:
         text = f"{opened.checkpoint.path} has {some(unused)}, which the target lacks"
         # transformers loads a model's body from the files of one with another head.
@@ -160,8 +184,17 @@ def _planned(
             raise InvalidMapError(text, help=help)
         warnings.warn(f"{text}; strict=False says that this is meant", ModelWarning, stacklevel=3)
     check_unscaled_casts(source, layout, opened.config, allow_unscaled)
+    resumed = None if optimizer is None else OptimizerLoad(optimizer, state, opened.checkpoint, paired, strict)
+    if resumed:
+        source, layout, tensors = resumed.source, resumed.target, tensors | resumed.tensors
     _refuse_other_replicas(opened.checkpoint, plan := plan_transfers(source, layout))
-    return lambda: _fill(opened.checkpoint, plan, 0, tensors, state)
+
+    def fill() -> None:
+        _fill(opened.checkpoint, plan, 0, tensors, state)
+        if resumed:
+            resumed.finish()
+
+    return fill
 
 
 def _load_preset(

@@ -18,6 +18,7 @@ from affinec.checkpoint.decide.checks import check_output, check_spec_buffers
 from affinec.checkpoint.decide.conversion import read_weights
 from affinec.checkpoint.decide.layouts import Input
 from affinec.checkpoint.decide.output_files import output_contents
+from affinec.checkpoint.decide.state import state_output
 from affinec.checkpoint.decide.ties import tied_buffers
 from affinec.checkpoint.decide.weights import Choices, Weights
 from affinec.checkpoint.execute import system
@@ -90,6 +91,8 @@ def convert(input: Input, destination: Destination, request: Request) -> Output 
                 note(text)
             for text in weights.warnings:
                 warn(text)
+            for what, instead in state.lost.items() if (state := conversion.output.options.state) else ():
+                note(f"not carried over: {what}; {instead}")
         conversion.run(destination, control, *share_memory(request.memory))
         return conversion.output if control.process == 0 else None
 
@@ -101,11 +104,12 @@ class Conversion:
         self, weights: Weights, target: LayoutIR, options: OutputOptions, config_path: Path | None, choices: Choices
     ) -> None:
         self._checkpoint = checkpoint = weights.checkpoint
-        self._plan, self._choices = plan_transfers(source=weights.layout, target=target), choices
+        source, whole, state = state_output(weights, target, options.file_names)
+        self._plan, self._choices = plan_transfers(source, whole), choices
         options, copied, self._written = output_contents(weights, target, options, config_path, choices.base_only)
         unpublished = {name: each for name, each in checkpoint.unpublished.items() if name not in weights.left_behind}
-        options = options._replace(tied=tied_buffers(weights, target), unpublished=unpublished)
-        self.output = outputs()[options.file_names](target, options)
+        options = options._replace(tied=tied_buffers(weights, target), unpublished=unpublished, state=state)
+        self.output = outputs()[options.file_names](whole, options)
         self._files = OutputFiles(self.output)
         self._lowering = ScaledLowering(self._plan, checkpoint, self._files, LoadCopier())
 

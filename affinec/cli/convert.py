@@ -66,6 +66,9 @@ def command(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")],
     spec: Annotated[Path | None, typer.Option(metavar="SPEC", help="A spec whose source describes IN.")] = None,
     to: Annotated[str | None, typer.Option(metavar="PRESET", help="Such as hf, vllm:tp=4, dcp or torch_dist.")] = None,
+    optimizer: Annotated[
+        bool, typer.Option("--optimizer", help="Carry the optimizer's state over too, so that the run can resume.")
+    ] = False,
     from_: From = None,
     defines: Defines = None,
     dtype: Annotated[str | None, typer.Option(metavar="DTYPE", help="Store floating tensors in this type.")] = None,
@@ -111,6 +114,7 @@ def command(
             source,
             out,
             to,
+            optimizer=optimizer,
             spec=spec,
             from_=from_,
             params=params_of(defines),

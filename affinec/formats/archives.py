@@ -1,4 +1,4 @@
-"""What `torch.save` writes, read and written without torch.
+"""What `torch.save` writes, read without torch.
 
 An *archive* is an uncompressed zip of a pickle, `data.pkl`, and of the storages that its tensors are views of. Before
 torch 1.6 it was a few pickles and then the storages, each after its length.
@@ -12,23 +12,17 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Hashable
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-from affinec.errors import FormatError
 from affinec.formats.inputs import InputFile, counts, refuse_lfs_pointer
 from affinec.formats.pickles import (
     MAX_PICKLE_BYTES,
-    Constructed,
-    Global,
-    Persistent,
     StandIn,
     read_pickle,
     shape_of,
     text_of,
-    write_pickle,
 )
-from affinec.ir.dtypes import NAMES, WITHOUT_TORCH_NAME, DType
+from affinec.ir.dtypes import NAMES, DType
 from affinec.ir.layout import Shape
 from affinec.layouts.builder import row_major
 
@@ -39,9 +33,8 @@ _MAX_OLD_PICKLE_BYTES = 16 << 20
 _MAX_FORM_BYTES, _FILES_READ_AHEAD = 1 << 14, 64
 _CRC_BYTES, _CRC_BEFORE_NAME = 4, 30  # in an entry of a zip's list of members
 MAX_AXES, MAX_TENSOR_BYTES = 32, 1 << 54
-ALIGNMENT = 64
 
-_STORAGES = {
+STORAGES = {
     "DoubleStorage": DType.f64,
     "FloatStorage": DType.f32,
     "HalfStorage": DType.f16,
@@ -240,7 +233,7 @@ class Archive:
     def tensor(self, value: Any) -> SavedTensor:
         """Where one of the tensors in `self.value` is."""
         storage, offset, size, steps, *rest = _plain_arguments(value)
-        dtype = _STORAGES[storage[1].kind] if storage[1].kind in _STORAGES else dtype_of(rest[2])
+        dtype = STORAGES[storage[1].kind] if storage[1].kind in STORAGES else dtype_of(rest[2])
         if any(storage[5:]):
             raise ValueError("it is a view of a storage, as torch wrote before 0.4")
         key, shape = text_of(storage[2]), checked_shape(size, dtype)
@@ -303,7 +296,7 @@ class TensorArchives:
 
 
 def _width(storage: Any) -> int:
-    return 1 if storage.kind == "UntypedStorage" else _STORAGES[storage.kind].size
+    return 1 if storage.kind == "UntypedStorage" else STORAGES[storage.kind].size
 
 
 def _plain_arguments(call: Any) -> tuple[Any, ...]:
@@ -319,52 +312,3 @@ def _plain_arguments(call: Any) -> tuple[Any, ...]:
     if any(isinstance(flags, dict) and (flags.get("neg") or flags.get("conj")) for flags in call.arguments[6:]):
         raise ValueError("it is a lazily negated or conjugated view")
     return call.arguments
-
-
-def torch_dtype(dtype: DType) -> Global:
-    if dtype in WITHOUT_TORCH_NAME:
-        raise FormatError(f"torch has no dtype {dtype}, so its files cannot hold one", help="write safetensors")
-    return Global("torch", dtype.torch_name)
-
-
-@lru_cache(maxsize=1024)
-def tensor_archive(dtype: DType, shape: Shape) -> tuple[bytes, bytes]:
-    """What goes before and after a tensor's bytes to make an archive. The first is a multiple of ALIGNMENT long."""
-    numel, hooks = math.prod(shape), Constructed(Global("collections", "OrderedDict"), ())
-    view = (0, shape, row_major(shape), False, hooks)
-    if kind := next((name for name, stored in _STORAGES.items() if stored == dtype), None):
-        storage = Persistent(("storage", Global("torch", kind), "0", "cpu", numel))
-        call = Constructed(Global("torch._utils", "_rebuild_tensor_v2"), (storage, *view))
-    else:
-        storage = Persistent(("storage", Global("torch.storage", "UntypedStorage"), "0", "cpu", numel * dtype.size))
-        call = Constructed(Global("torch._utils", "_rebuild_tensor_v3"), (storage, *view, torch_dtype(dtype)))
-    return _zip_around(write_pickle(call), numel * dtype.size)
-
-
-def value_archive(value: Any) -> bytes:
-    """The archive of a value that has no tensors."""
-    return b"".join(_zip_around(write_pickle(value), 0))
-
-
-def _zip_around(pickled: bytes, nbytes: int) -> tuple[bytes, bytes]:
-    """A zip whose last member, the storage, is left out. `zipfile` can only write members that it is handed.
-
-    The storage has 0 for a CRC, as under `torch.serialization.set_crc32_options(False)`: torch checks none. All sizes
-    are in the zip64 form, so that large tensors take no path of their own.
-    """
-    members = {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n", "data/0": b""}
-    head, directory, unknown = b"", b"", 0xFFFFFFFF
-    for member, data in members.items():
-        name, size = f"archive/{member}".encode(), nbytes if member == "data/0" else len(data)
-        common = struct.pack("<5H3IH", 45, 0, 0, 0, 33, zlib.crc32(data), unknown, unknown, len(name))
-        sizes = struct.pack("<2H2Q", 1, 16, size, size)
-        directory += struct.pack("<4sH", b"PK\1\2", 45) + common + struct.pack("<4H2I", 20, 0, 0, 0, 0, len(head))
-        directory += name + sizes
-        padding = -(len(head) + _LOCAL_HEADER.size + len(name) + len(sizes) + 4) % ALIGNMENT
-        extra = sizes + struct.pack("<2sH", b"FB", padding) + bytes(padding)
-        head += ZIP_START + common + struct.pack("<H", len(extra)) + name + extra + data
-    start, count = len(head) + nbytes, len(members)
-    end = struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, 45, 45, 0, 0, count, count, len(directory), start)
-    end += struct.pack("<4sIQI", b"PK\6\7", 0, start + len(directory), 1)
-    end += struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, count, count, len(directory), min(start, unknown), 0)
-    return head, directory + end

@@ -12,6 +12,7 @@ from affinec.errors import FormatError, option, some
 from affinec.formats.chunks import ChunkedTensors
 from affinec.formats.inputs import InputFiles, Stored
 from affinec.formats.manifest import Manifest
+from affinec.formats.state import TrainerState
 from affinec.formats.trainer_state import NOT_THE_MODEL, KeyPath, find_model, is_training_state
 from affinec.geometry.columns import Ints, ints
 from affinec.ir.dtypes import DType
@@ -49,6 +50,7 @@ class OutputOptions(NamedTuple):
     always_index: bool = False  # whether one such file gets an index too
     header_metadata: Mapping[str, str] = {}  # of the input
     unpublished: Mapping[str, SmallTensor] = {}  # those of the input: see `Checkpoint`
+    state: TrainerState | None = None  # if it is to be written. The layout then has its buffers, named by `with_role`
 
 
 class OutputFile(NamedTuple):
@@ -76,6 +78,17 @@ class Output:
     """The files of a new checkpoint. It only says which bytes go where: the caller creates, fills and flushes them."""
 
     keeps_unpublished = False
+
+    takes_state = False
+    """Whether it writes `options.state`."""
+
+    needs_order = False
+    """Whether the parameters of that state must come in the order of the model's."""
+
+    @classmethod
+    def with_state(cls, layout: LayoutIR, state: TrainerState) -> LayoutIR:
+        """The layout to write, for a format that has more buffers or other dtypes. It may add to `state.lost`."""
+        return layout
 
     def __init__(self, layout: LayoutIR, options: OutputOptions) -> None:
         """A format fills `files`, so that each shard is in one file, contiguous and at a multiple of its width.
@@ -111,6 +124,9 @@ class Checkpoint(AddressSpace):
 
     joins_shards = False
     """Whether its one rank stands for many that saved parts of tensors."""
+
+    keeps_order = False
+    """Whether its buffers come in the order of the model's state dict."""
 
     @staticmethod
     def detect(path: Path) -> bool:
@@ -148,6 +164,8 @@ class Checkpoint(AddressSpace):
         self.adapter_config: AdapterConfig | None = None  # if its tensors are taken for an adapter
         self.merged_adapter: Checkpoint | None = None  # that is merged into its tensors as they are read
 
+        self.state: TrainerState | None = None  # what `read_state` gave, if it was asked for
+
         # With neither a layout nor a preset, a checkpoint of one rank holds whole tensors.
         self.layout: LayoutIR | None = None  # if the files record it
         self.preset: str | None = None  # that describes the buffers, given the model's config: "megatron:tp=2"
@@ -164,6 +182,13 @@ class Checkpoint(AddressSpace):
     def forms(self, rank: int) -> dict[str, tuple[DType, Shape]]:
         """The dtypes and shapes of `buffers`. A format overrides it if it knows them more cheaply."""
         return {name: (stored.dtype, stored.shape) for name, stored in self.buffers(rank).items()}
+
+    def read_state(self) -> TrainerState | None:
+        """The trainer's state, from a `StateBuilder`, or None if it has no optimizer's. It is called before `buffers`.
+
+        If the files have master weights, `buffers` and `forms` give those from here on.
+        """
+        return None
 
     def loader(self, capacity: int) -> Loader:
         """Reads the addresses of `files` and of `chunked`."""
@@ -188,6 +213,12 @@ class Checkpoint(AddressSpace):
         """Notes entries that are not read. `reason` follows the words "because they"."""
         if found := dict.fromkeys(names):
             self.left_out.setdefault(reason, {}).update(found)
+
+    def take_back(self, names: Iterable[str]) -> None:
+        """Undoes `leave_out`, for entries of the trainer's state."""
+        names = set(names)
+        left = {why: dict.fromkeys(n for n in found if n not in names) for why, found in self.left_out.items()}
+        self.left_out = {why: found for why, found in left.items() if found}
 
     def select(self, names: list[str]) -> dict[str, str]:
         """Applies the prefix: the names in the files, by the names that they go by here."""

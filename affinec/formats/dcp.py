@@ -18,10 +18,12 @@ from affinec.formats.archives import Archive, SavedTensor, TensorArchives, check
 from affinec.formats.base import Checkpoint
 from affinec.formats.chunks import Box, Chunks
 from affinec.formats.dcp_output import METADATA, DcpOutput
+from affinec.formats.dcp_state import DcpStateReader, NestedKeys
 from affinec.formats.inputs import InputFile, Stored, counts, inside
 from affinec.formats.manifest import MANIFEST
 from affinec.formats.pickles import MAX_PICKLE_BYTES, read_pickle, reading, shape_of, text_of
 from affinec.formats.safetensors import SHARDING_KEY, read_header
+from affinec.formats.state import StateBuilder, TrainerState
 from affinec.formats.trainer_state import NOT_TENSORS, KeyPath
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Shape
@@ -103,11 +105,25 @@ class DistributedCheckpoint(Checkpoint):
             self._places[name, None if origin is None else shape_of(origin)] = place.state
         self.leave_out(NOT_TENSORS, (name for name in described if name not in self._tensors))
         nested = root.get("planner_data") if isinstance(root.get("planner_data"), dict) else {}
-        return {name: _key_path(name, nested) for name in self._tensors}
+        self._keys = {name: _keys(name, nested) for name in [*(nested or ()), *described] if name in described}
+        return {name: tuple(map(str, self._keys[name])) for name in self._tensors}
 
     def choose(self, paths: dict[str, KeyPath]) -> dict[str, str]:
         """A subclass for one trainer's checkpoints knows its model better."""
         return self.select_model(paths)
+
+    def read_state(self) -> TrainerState | None:
+        def read(name: str) -> Stored | Archive:
+            return self.stored(name) if name in self._tensors else Archive(*self._place(name, None))
+
+        builder, model = StateBuilder("dcp", self.files, self.forms), set(self.names.values())
+        entries = DcpStateReader(builder, {name: keys for name, keys in self._keys.items() if name not in model}, read)
+        with reading_dcp(f"the trainer's state in {self.folder}"):
+            if not entries.read_optimizer(list(self.names)):
+                return None
+            entries.read_others()
+        self.take_back(entries.used)
+        return builder.state
 
     def has_object(self, name: str) -> bool:
         return (name, None) in self._places
@@ -191,9 +207,9 @@ class DistributedCheckpoint(Checkpoint):
         return self._files[file], offset, length
 
 
-def _key_path(name: str, nested: Any) -> KeyPath:
+def _keys(name: str, nested: Any) -> NestedKeys:
     """DCP joins the keys of nested dicts with dots, and keeps them apart in its `planner_data`."""
     keys = nested.get(name)
     if isinstance(keys, tuple) and all(type(key) in (str, int) for key in keys) and ".".join(map(str, keys)) == name:
-        return tuple(map(str, keys)) or (name,)
+        return keys or (name,)
     return (name,)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import pickle
 import reprlib
 import struct
@@ -12,6 +13,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
 
 from affinec.errors import FormatError
 from affinec.formats.inputs import counts
@@ -241,6 +244,39 @@ def attributes(value: StandIn | Any) -> dict[str, Any]:
     """Those of an object, from the state that it was given. With `__slots__`, that is a pair of dicts."""
     states = value if isinstance(value, tuple) else (value,)
     return {name: item for state in states if state is not None for name, item in state.items()}
+
+
+def plain_data(value: Any, resolve: Callable[[StandIn], Any] = lambda each: each) -> Any:
+    """A copy that has only numbers, text, None, lists, tuples and dicts, or else a `ValueError`.
+
+    `resolve` may make a number of an object.
+    """
+    counter = itertools.count()
+
+    def copied(each: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH or next(counter) > MAX_NESTED_ITEMS:
+            raise ValueError(f"it nests over {MAX_DEPTH} deep, or has over {MAX_NESTED_ITEMS} items")
+        each = resolve(_held_by(each)) if isinstance(each, StandIn) else each
+        if isinstance(each, dict):
+            return {copied(key, depth + 1): copied(item, depth + 1) for key, item in each.items()}
+        if type(each) in (list, tuple):
+            return type(each)(copied(item, depth + 1) for item in each)
+        if not isinstance(each, str | int | float | None):
+            raise ValueError(f"it has a {getattr(each, 'kind', type(each).__name__)}")
+        return text_of(each) if isinstance(each, str) else each
+
+    return copied(value, 0)
+
+
+def _held_by(value: StandIn) -> Any:
+    """Schedulers keep a `Counter`, and NumPy's numbers if they compute with it. Any other object stays."""
+    match value.kind, value.arguments:
+        case "Counter", (dict() as items,):
+            return items
+        case "scalar", (StandIn(arguments=("f8" | "f4" | "i8" | "i4" as code, *_)), data):
+            data = data.arguments[0].encode("latin1") if isinstance(data, StandIn) else data  # bytes, in protocol 2
+            return np.frombuffer(data, code).item()
+    return value
 
 
 class Global(NamedTuple):

@@ -43,7 +43,7 @@ def outputs() -> dict[str, type[Output]]:
     return {name: output for format in FORMATS for name, output in format.outputs.items()}
 
 
-def resolve_target(to: str) -> tuple[Preset, str]:
+def resolve_target(to: str, with_state: bool = False) -> tuple[Preset, str]:
     """For what follows `--to`: the preset that gives the layout, and the usual `--file-names`."""
     name, colon, options = to.partition(":")
     name, presets = name.strip().lower(), {name: p for format in FORMATS for name, p in format.targets.items()}
@@ -52,10 +52,10 @@ def resolve_target(to: str) -> tuple[Preset, str]:
         raise SpecError(f"unknown preset `{name}`", help=suggest(name, known) or help)
     if name not in presets:
         return Preset.parse(to), "rank"
-    preset = presets[name]
+    preset = "fsdp" if name == "dcp" and with_state else presets[name]
     if name == "dcp" and (stacked := re.search(r"\bstacked *= *([01])\b", options.lower())):
         # FSDP on one rank holds the tensors as a model does in memory.
-        preset, options = ("fsdp", options) if stacked[1] == "1" else (preset, options.lower().replace(stacked[0], ""))
+        preset, options = ("fsdp", options) if stacked[1] == "1" else ("hf", options.lower().replace(stacked[0], ""))
     return Preset.parse(preset + colon + options, called=f"`{name}`"), name
 
 

@@ -16,10 +16,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from affinec.errors import FormatError, TransferError, option
-from affinec.formats.archives import Archive, value_archive
+from affinec.formats.archive_output import value_archive
+from affinec.formats.archives import Archive
 from affinec.formats.dcp import DistributedCheckpoint
 from affinec.formats.dcp_output import DcpEntry, DcpOutput
 from affinec.formats.inputs import Stored
@@ -48,6 +49,7 @@ _GATE, _UP = "_w", "_v"
 
 class TorchDistOutput(DcpOutput):
     stacks_layers = True  # if all are alike
+    takes_state = False
 
     def arrange(self) -> dict[str, DcpEntry]:
         if EMBEDDING not in self.forms:
@@ -67,14 +69,14 @@ class TorchDistOutput(DcpOutput):
                 entries[buffers[layer + rest]] = DcpEntry(names, index + entry.position, stack + entry.stack)
         return entries
 
-    def empty_objects(self) -> list[str]:
+    def objects(self) -> dict[str, Any]:
         """Megatron asks for the extra state of every linear layer, and Transformer Engine for that of some more."""
-        objects = {}
+        objects: dict[str, Any] = {}
         for names, index, stack in self.entries.values():
             shard = f"{EXTRA_STATE}/shard_{'.'.join(map(str, index or [0]))}_{'.'.join(map(str, stack or [1]))}"
             for module in (match[1] for name in names if (match := _WEIGHT_OF_MODULE.fullmatch(name))):
-                objects[module + shard] = objects[module.replace(".linear_proj.", ".core_attention.") + shard] = True
-        return list(objects)
+                objects[module + shard] = objects[module.replace(".linear_proj.", ".core_attention.") + shard] = [None]
+        return objects
 
     def index_files(self, left_out: list[str]) -> Mapping[str, bytes]:
         backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}

@@ -32,7 +32,7 @@ _BIAS = re.compile(r"(layers\.\d+)\.(moe|feed_forward)\.expert_bias(_E)?")
 
 
 class TorchtitanOutput(DcpOutput):
-    keeps_unpublished = True
+    keeps_unpublished, takes_state = True, False
 
     def arrange(self) -> dict[str, DcpEntry]:
         """The preset has a buffer for the head, tied or not."""

@@ -12,6 +12,7 @@ import torch
 
 from affinec.errors import AffinecError, FormatError
 from affinec.formats import archives
+from affinec.formats.archive_output import tensor_archive
 from affinec.formats.inputs import InputFiles
 from affinec.formats.pickles import MAX_DEPTH, read_pickle
 from affinec.formats.registry import open_checkpoint
@@ -158,7 +159,7 @@ def test_a_compressed_or_oversized_member_is_not_read(tmp_path, monkeypatch):
 def test_torch_and_we_read_our_archive_of_over_4_gib(tmp_path):
     """The file has a hole, and torch maps it."""
     size = (1 << 32) + 5
-    before, after = archives.tensor_archive(DType.u8, (size,))
+    before, after = tensor_archive(DType.u8, (size,))
     with (tmp_path / "large.pt").open("wb") as file:
         file.write(before)
         file.seek(size - 1, os.SEEK_CUR)

@@ -84,6 +84,10 @@ def _refuse_adapters_in_subfolders(checkpoint: Checkpoint) -> None:
 @one_child()
 def with_adapter_applied(opened: Opened, input: Input, base_only: bool, use: AdapterUse) -> Opened:
     """The one model, or the one adapter, that is to be written."""
+    if opened.checkpoint.state:  # a run goes on with its adapter as it is
+        own = stored_adapter(opened, input.config_path)
+        opened.checkpoint.adapter_config = own.config if own else None
+        return opened
     carries = use.file_names == "hf" and not input.prefix
     base, adapter = parts_of(opened, input, base_only, needs_beside=not carries)
     if adapter and (base is None or use.file_names == "adapter"):

@@ -40,7 +40,7 @@ def advise_on_output(weights: Weights, file_names: str, to: Preset | None) -> We
         text = f"{path} has no {CONFIG}, so the tensors are not checked, and keep their names"
         text += "; from_pretrained needs one in the output" if file_names == "hf" else ""
         return weights.noting(f"{text}. Give it with {option('config')}")
-    if file_names == "dcp" and model and model.differs_in_memory and not to.follows_memory:
+    if file_names == "dcp" and model and model.differs_in_memory and not to.holds_parameters:
         text = "transformers has other names for these tensors in memory, so dcp.load cannot fill its model from them"
         return weights.noting(f"{text}; use affinec.load_into, or write {option('to', 'dcp:stacked=1')}")
     return weights

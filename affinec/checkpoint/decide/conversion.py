@@ -64,6 +64,9 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
             check_read_values(weights.layout, target, weights.config, choices.allow_unscaled)
         return config_for(weights, target, opened.config), target
 
+    is_published = opened.checkpoint.preset or isinstance(opened.checkpoint, Safetensors)
+    if to.holds_dtensors and not choices.to_safetensors and is_published and weights.config:
+        to = replace(to, options={"stacked": 1, **to.options})  # a trainer's files have the names in memory
     weights = replace(weights, stays_safetensors=choices.to_safetensors and isinstance(opened.checkpoint, Safetensors))
     if weights.is_adapter and to.cuts_by_role:
         raise adapter_refusal(weights, f"`{to}`")

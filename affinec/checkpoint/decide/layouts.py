@@ -51,6 +51,7 @@ class Input(NamedTuple):
     config_path: Path | None  # a file or a folder, in place of the checkpoint's own config
     config: Config | None  # likewise, as a value
     adapter: Path | None  # to merge into it
+    with_state: bool = False  # whether the trainer's state is read too
 
     @staticmethod
     def of(
@@ -61,6 +62,7 @@ class Input(NamedTuple):
         params: Mapping[str, object] | None = None,
         config: object = None,
         adapter: PathText | None = None,
+        with_state: bool = False,
     ) -> Input:
         """From the values that a user gives."""
         expect("a path", path, str | os.PathLike, "a string or a Path")
@@ -70,17 +72,27 @@ class Input(NamedTuple):
             raise OptionError(f"{option('from_')} does not go with {option('spec')}: a spec has its own source layout")
         if spec is None and params:
             raise OptionError(f"{option('params')} is for {option('spec')}; a preset takes its options as in vllm:tp=4")
+        for keyword, given in (("spec", spec), ("prefix", prefix), ("adapter", adapter)):
+            if with_state and given is not None:
+                raise OptionError(
+                    f"{option(keyword)} does not go with {option('optimizer')}, which resumes a whole run"
+                )
         preset, spec = None if from_ is None else Preset.parse(from_), None if spec is None else local_path(spec)
         config_path = fetch(config, weights=False) if isinstance(config, str | os.PathLike) else None
         value = None if config is None or config_path else as_config(config)
         adapter = None if adapter is None else fetch(adapter)
-        return Input(Path(path), prefix, preset, spec, params or {}, config_path, value, adapter)
+        return Input(Path(path), prefix, preset, spec, params or {}, config_path, value, adapter, with_state)
 
     def open(self, spare_config: Config | None = None, lazy: bool = False) -> Opened:
         """`spare_config` is for a checkpoint that has none, and is given none. `lazy` is for reading a small part."""
         # A spec names the entries as they are stored, optimizer state among them.
         checkpoint = open_checkpoint(self.path, self.prefix if self.spec is None else self.prefix or "")
         checkpoint.chunked.lazy = lazy
+        if self.with_state:
+            checkpoint.state = checkpoint.read_state()
+            if checkpoint.state is None:
+                message = f"{checkpoint.path} has no optimizer state that affinec reads"
+                raise FormatError(message, help=f"without {option('optimizer')}, the weights are taken alone")
         config = self.config_of(checkpoint) or spare_config or {}
         if self.spec is None:
             with self.naming_config(checkpoint):

@@ -31,6 +31,8 @@ class PairedLayouts(NamedTuple):
     source: LayoutIR
     target: LayoutIR
     unused: list[str]  # what the checkpoint has of the model, and the target does not hold
+    contents: dict[str, list[str]]  # the tensors of each of the target's buffers, even of one that is empty here
+    tied: dict[str, str]  # pairs of the source's tensors that are one in the target
 
 
 def pair(weights: Weights, target: LayoutIR, same_memory: Mapping[str, str], thorough: bool) -> PairedLayouts:
@@ -50,11 +52,13 @@ def pair(weights: Weights, target: LayoutIR, same_memory: Mapping[str, str], tho
 
     source, stand_ins = sides.source.published(weights.layout), sides.stand_ins
     target = merged(sides.target.published(target), stand_ins)
-    _check_copies(weights, source, target, {stand_ins.get(a, a): stand_ins.get(b, b) for a, b in sides.twins.items()})
+    tied = {stand_ins.get(a, a): stand_ins.get(b, b) for a, b in sides.twins.items()}
+    _check_copies(weights, source, target, tied)
     buffers = tuple(buffer for buffer in target.buffers if buffer.name not in same_memory)
     target = replace(target, buffers=buffers, drops=("*",))
     _check_quantized_copy(weights, source, target, mismatch.surplus)
-    return PairedLayouts(source, target, mismatch.surplus)
+    contents = {b.name: [stand_ins.get(name, name) for name in sides.target.names(b.name)] for b in buffers}
+    return PairedLayouts(source, target, mismatch.surplus, contents, tied)
 
 
 def _blame_quantization(weights: Weights, target: LayoutIR, mismatch: Mismatch) -> None:

@@ -1,0 +1,189 @@
+"""A live optimizer of torch's: its state as a `TrainerState`, and its filling from one."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from affinec.checkpoint.decide.pairing import PairedLayouts
+from affinec.checkpoint.decide.state import carry_state, with_roles
+from affinec.cluster.torch_private import local_tensor
+from affinec.errors import InvalidMapError, expect, some
+from affinec.formats.base import Checkpoint
+from affinec.formats.state import (
+    ParameterState,
+    Settings,
+    TrainerState,
+    check_elementwise,
+    is_scalar,
+    not_elementwise,
+    with_role,
+)
+from affinec.ir.dtypes import as_dtype
+from affinec.layouts.dtensor.live_state import LiveState
+
+_OF_THE_KERNELS = ("foreach", "fused", "capturable", "differentiable")
+"""They say how a step is computed, and not what. So they stay as the live optimizer has them."""
+
+_NO_SETTINGS = ("params", "param_names", "step")
+
+
+class Progress(NamedTuple):
+    """How far a run had come. Each is None if its checkpoint does not say."""
+
+    iteration: int | None
+    scheduler: dict[Any, Any] | None  # for `load_state_dict`
+
+
+def named_groups(optimizer: torch.optim.Optimizer, model: Mapping[str, Any]) -> list[dict[str, torch.Tensor]]:
+    """The parameters of each group, by their first names among the `model`'s values."""
+    expect("`optimizer`", optimizer, torch.optim.Optimizer, "an optimizer of torch's")
+    names = {id(value): name for name, value in reversed(list(model.items()))}
+    for number, group in enumerate(optimizer.param_groups):
+        if strangers := [each for each in group["params"] if id(each) not in names]:
+            raise InvalidMapError(
+                f"the optimizer does not match the model: group {number} has a tensor of {list(strangers[0].shape)} "
+                "that is none of its parameters",
+                help="pass the module itself, and make the optimizer after the model is sharded",
+            )
+    return [{names[id(each)]: each for each in group["params"]} for group in optimizer.param_groups]
+
+
+def describe_optimizer(
+    optimizer: torch.optim.Optimizer, model: Mapping[str, Any]
+) -> tuple[TrainerState, dict[str, torch.Tensor]]:
+    """Its plain data, and its tensors by `with_role`. Each of those is placed as its parameter is."""
+    state, tensors = TrainerState("torch"), dict[str, torch.Tensor]()
+    for number, (parameters, group) in enumerate(
+        zip(named_groups(optimizer, model), optimizer.param_groups, strict=True)
+    ):
+        state.groups.append({key: _plain(value) for key, value in group.items() if key not in _NO_SETTINGS})
+        for name, parameter in parameters.items():
+            values = optimizer.state.get(parameter, {})
+            scalars, roles = _split(name, parameter, {"step": group.get("step"), **values} if values else {})
+            state.add(name, ParameterState(number, scalars, {role: as_dtype(t.dtype) for role, t in roles.items()}))
+            tensors |= {with_role(name, role): tensor for role, tensor in roles.items()}
+    return state, tensors
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_plain, value))
+    return value.item() if hasattr(value, "item") else value
+
+
+def _split(name: str, parameter: Any, values: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, torch.Tensor]]:
+    """One parameter's numbers, and its tensors."""
+    scalars, roles, shape = {}, {}, tuple(parameter.shape)
+    for key, value in sorted(values.items()):
+        if isinstance(value, torch.Tensor) and not is_scalar(key, tuple(value.shape), shape):
+            check_elementwise(name, key, as_dtype(value.dtype), tuple(value.shape), shape)
+            if type(local := local_tensor(value)) is not torch.Tensor:
+                raise not_elementwise(name, key, f"a {type(local).__name__}")
+            if getattr(value, "placements", None) != getattr(parameter, "placements", None):
+                raise not_elementwise(name, key, "sharded otherwise than the parameter")
+            roles[key] = value
+        elif isinstance(value, torch.Tensor | int | float):
+            scalars[key] = _plain(value)
+        elif value is not None:
+            raise not_elementwise(name, key, "no tensor")
+    return scalars, roles
+
+
+class OptimizerLoad:
+    """Making one checks that the saved optimizer is such a one, and changes nothing. Fill `tensors`, then `finish`."""
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        model: LiveState,
+        checkpoint: Checkpoint,
+        paired: PairedLayouts,
+        strict: bool | None,
+    ) -> None:
+        assert checkpoint.state
+        self._optimizer, self._groups = optimizer, named_groups(optimizer, model)
+        self._path, self._saved_groups = checkpoint.path, checkpoint.state.torch_groups()
+        self.source, self._saved = carry_state(checkpoint, paired.source, paired.contents, paired.tied)
+        live = {name: each for group in self._groups for name, each in group.items() if name not in model.ignored}
+        if absent := [name for name, each in live.items() if each.requires_grad and name not in self._saved]:
+            raise self._mismatch(f"it trains {some(absent)}, which that did not")
+        if strict is not False and (rest := [n for n, each in self._saved.items() if each.roles and n not in live]):
+            raise self._mismatch(f"it lacks {some(rest)}. If another optimizer has those, pass strict=False")
+        self._settings = list(map(self._group_settings, self._groups, optimizer.param_groups))
+
+        self._states = {each: dict(optimizer.state[each]) for each in optimizer.state}
+        self.tensors: dict[str, torch.Tensor] = {}
+        filled = {}
+        for name in (name for name in live if name in self._saved):
+            saved, parameter, dtype = self._saved[name], live[name], as_dtype(live[name].dtype)
+            tensors = {role: self._tensor_like(parameter, role) for role in saved.roles}
+            self._states[parameter] = {key: torch.tensor(float(n)) for key, n in saved.scalars.items()} | tensors
+            self.tensors |= {with_role(name, role): local_tensor(tensor) for role, tensor in tensors.items()}
+            filled[name] = saved._replace(roles=dict.fromkeys(saved.roles, dtype))
+        self.target = replace(with_roles(paired.target, filled), drops=("*",))
+
+    def _mismatch(self, why: str) -> InvalidMapError:
+        return InvalidMapError(
+            f"the optimizer does not match the one in {self._path}: {why}",
+            help="make it as the run did, or load the weights alone",
+        )
+
+    def _group_settings(self, parameters: Mapping[str, torch.Tensor], own: Mapping[str, Any]) -> Settings:
+        """The groups may be in another order than the saved ones, and may divide them further."""
+        saved = {name: self._saved[name] for name in parameters if name in self._saved}
+        if not saved:
+            return {}
+        first, *others = saved
+        settings = self._saved_groups[saved[first].group]
+        for name in others:
+            theirs = self._saved_groups[saved[name].group]
+            if keys := [key for key in settings | theirs if settings.get(key) != theirs.get(key)]:
+                raise self._mismatch(f"it has `{first}` and `{name}` in one group, and they had another `{keys[0]}`")
+        was_coupled = settings.get("weight_decay") and not settings.get("decoupled_weight_decay", True)
+        if was_coupled and own.get("decoupled_weight_decay"):
+            raise self._mismatch("it decays weights as AdamW does, and that did as Adam does")
+        settings = {key: value for key, value in settings.items() if key not in _OF_THE_KERNELS}
+        lacking = sorted(self._optimizer.defaults.keys() - {*settings, *_OF_THE_KERNELS})
+        if lacking and not any(each.roles for each in saved.values()):  # else the state shows what kind it was
+            raise self._mismatch(f"it has the setting `{lacking[0]}`, which that had not")
+        wanted = self._keys_of_state(parameters[first], {**own, **settings})
+        for name, (_, scalars, roles) in saved.items():
+            if (found := {*scalars, *roles}) and found != wanted:
+                raise self._mismatch(f"it keeps {sorted(wanted)} of `{name}`, and that kept {sorted(found)}")
+        return settings
+
+    def _keys_of_state(self, parameter: torch.Tensor, settings: Settings) -> set[str]:
+        """An optimizer makes its state at its first step, so another of its class takes one on a small tensor."""
+        kind, small = type(self._optimizer), torch.nn.Parameter(torch.ones(2, 2, device=parameter.device))
+        small.grad = torch.ones_like(small)
+        keywords = inspect.signature(kind).parameters.keys() - {*_NO_SETTINGS, *_OF_THE_KERNELS}
+        try:
+            probe = kind([small], **{key: value for key, value in settings.items() if key in keywords})
+            probe.step()
+            values = probe.state[small]
+        except Exception as fault:  # the class takes other arguments than torch's own do
+            if not (values := self._optimizer.state.get(parameter, {})):
+                message = f"cannot tell what state a {kind.__name__} keeps: {fault}"
+                raise InvalidMapError(message, help="let it take a step before loading") from None
+        return {key for key, value in values.items() if value is not None}
+
+    def _tensor_like(self, parameter: torch.Tensor, role: str) -> torch.Tensor:
+        """The optimizer's own if it has stepped, so that the moments are not in memory twice."""
+        own: Any = self._optimizer.state.get(parameter, {}).get(role)
+        fits = isinstance(own, torch.Tensor) and (own.shape, own.dtype) == (parameter.shape, parameter.dtype)
+        return own if fits else torch.empty_like(parameter)
+
+    def finish(self) -> None:
+        """The optimizer's own loader knows where a step count belongs, and runs its hooks."""
+        state_dict = self._optimizer.state_dict()
+        for group, parameters, settings in zip(state_dict["param_groups"], self._groups, self._settings, strict=True):
+            for key, value in settings.items():
+                group[key] = group[key].new_tensor(value) if isinstance(group.get(key), torch.Tensor) else value
+            states = (self._states.get(parameter) for parameter in parameters.values())
+            state_dict["state"] |= {
+                n: state for n, state in zip(group["params"], states, strict=True) if state is not None
+            }
+        self._optimizer.load_state_dict(state_dict)
