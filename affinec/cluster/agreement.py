@@ -8,17 +8,15 @@ with connected(group, timeout, "state dicts") as control:
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from affinec import errors
-from affinec.cluster.control import Control, checked_timeout, first_line
-from affinec.errors import AffinecError, TransferError
+from affinec.cluster.control import Control, checked_timeout
+from affinec.cluster.faults import as_fault, joint_error
+from affinec.errors import TransferError
 
 ALONE = object()
 """In place of a group: this process alone, even where there is a default group. It needs no torch."""
-
-_FAULTS_SHOWN = 4
 
 
 @contextlib.contextmanager
@@ -73,25 +71,6 @@ def share_texts(control: Control, text: str, note: Any) -> list[tuple[str, dict[
     return list(zip(texts, groups, strict=True))
 
 
-def fault_of(error: Exception) -> tuple[str, str]:
-    """An error as it travels: the name of its class, and its text."""
-    kind = type(error).__name__
-    return kind, str(error) if isinstance(error, AffinecError) else f"{kind}: {first_line(error)}"
-
-
-def joint_error(faults: Mapping[int, Sequence[str]]) -> AffinecError:
-    """The faults of some processes as one error, of the class of the first."""
-    shown = {process: text.partition("\nhelp: ") for process, (_, text) in list(faults.items())[:_FAULTS_SHOWN]}
-    lines = [f"process {process}: {message}" for process, (message, _, _) in shown.items()]
-    help = "; ".join(dict.fromkeys(help for _, _, help in shown.values() if help))
-    if len(faults) > _FAULTS_SHOWN:
-        lines.append(f"and {len(faults) - _FAULTS_SHOWN} more processes")
-    kind = getattr(errors, next(iter(faults.values()))[0], TransferError)
-    if kind is TransferError:
-        return TransferError("\n".join(lines), help=help, processes=list(faults))
-    return kind("\n".join(lines), help=help)
-
-
 @contextlib.contextmanager
 def all_or_none(control: Control) -> Iterator[None]:
     """Sends heartbeats while the body runs, then waits for all processes. If the body raised on any, all raise."""
@@ -99,7 +78,7 @@ def all_or_none(control: Control) -> Iterator[None]:
         with control.busy():
             yield
     except Exception as error:
-        faults = control.agree(fault_of(error))
+        faults = control.agree(as_fault(error))
         control.failed_together = True
         if not isinstance(error, TransferError) or control.size == 1:
             raise  # its own error has the traceback, the labels and the help

@@ -14,27 +14,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, NoReturn
 
-from affinec import errors
-from affinec.cluster.control import Control, first_line
+from affinec.cluster.control import Control
+from affinec.cluster.faults import as_error, as_fault
 from affinec.cluster.threads import in_thread
-from affinec.errors import AffinecError, TransferError
+from affinec.errors import TransferError
 
 Functions = Mapping[str, Callable[..., Any]]
-
-Fault = list[Any]
-"""An error as it travels: the name of its class, its message, its help and the processes that it blames."""
-
-
-def as_fault(error: BaseException) -> Fault:
-    if isinstance(error, AffinecError):
-        return [type(error).__name__, error.message, error.help, list(getattr(error, "processes", ()))]
-    return [TransferError.__name__, f"{type(error).__name__}: {first_line(error)}", "", []]
-
-
-def as_error(fault: Fault) -> AffinecError:
-    name, message, help, processes = fault
-    kind = getattr(errors, name, TransferError)
-    return TransferError(message, help=help, processes=processes) if kind is TransferError else kind(message, help=help)
 
 
 def _answer(functions: Functions, name: str, arguments: Sequence[Any], reply: Callable[[list[Any]], None]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from affinec.cluster.control import Control
+from affinec.cluster.faults import Fault
 from affinec.runtime.bind.binding import Holdings
 from affinec.runtime.bind.buffers import Side
 from affinec.runtime.codec import Codec
@@ -33,7 +34,7 @@ class RunRequest:
 
     verify: bool
     full: bool
-    fault: str | None
+    fault: Fault | None
     started: bool = False  # the caller goes on meanwhile
     copied: Future[None] | None = None  # with `snapshot=True`: is set once the source may change
     source_hashes: Hashes | None = None  # as the run was started
@@ -129,7 +130,9 @@ class Runner:
         self._control.begin()
         holdings, memory = self.holdings, self.holdings.memory
         snapshot = request.copied is not None and bool(memory.source.held)
-        fault = request.fault or (_freed_buffer(memory.source, memory.target) if request.started else None)
+        fault = request.fault.message if request.fault else None
+        if request.started and not fault:
+            fault = _freed_buffer(memory.source, memory.target)
         if snapshot and holdings.aliases.in_place and not fault:
             fault = "its source shares memory with its target, which is written to the end: leave out `snapshot=True`"
         if request.hashes_later and not fault:
@@ -151,7 +154,8 @@ class Runner:
 
         # With a snapshot, a process that only sends has nothing left that could be disturbed.
         exposed = request.started and bool(memory.target.held or (memory.source.held and not snapshot))
-        vote = Vote(fault, request.verify, request.full, exposed, not fault and self._replicas().reads_any, note)
+        refusal = request.fault or (Fault(fault) if fault else None)
+        vote = Vote(refusal, request.verify, request.full, exposed, not fault and self._replicas().reads_any, note)
         asked, notes = agree_to_start(self._control, vote)
         self.codec.hear(notes, asked.full)
         ends("agree")

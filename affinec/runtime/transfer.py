@@ -15,8 +15,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from affinec.cluster.agreement import all_or_none, fault_of
+from affinec.cluster.agreement import all_or_none
 from affinec.cluster.control import Control, checked_timeout
+from affinec.cluster.faults import Fault, as_fault
 from affinec.cluster.group import membership
 from affinec.cluster.rendezvous import Meeting, meet
 from affinec.cluster.threads import in_thread
@@ -298,7 +299,7 @@ class Transfer:
             with self._on_streams([(device, device.current_stream()) for device in self._wiring.gpus]):
                 request.source_hashes = runner.hash_source()
 
-    def _read_sides(self) -> str | None:
+    def _read_sides(self) -> Fault | None:
         """Reads them, and binds what has moved. Returns the fault, if any, for the run to put to all processes."""
         self._check_usable()
         try:
@@ -316,7 +317,7 @@ class Transfer:
             self._check_usable()
             if isinstance(error, TransferError) and not error.help:  # a buffer no longer fits the program
                 error.help = "undo the change, or prepare anew"
-            return fault_of(error)[1]
+            return as_fault(error)
         return None
 
     def _streams(self, own_stream: bool) -> list[tuple[Any, Any]]:

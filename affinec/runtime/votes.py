@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from affinec.cluster.agreement import joint_error
 from affinec.cluster.control import Control
+from affinec.cluster.faults import Fault, joint_error
 from affinec.errors import TransferError
 
 UNTOUCHED = "no target was touched"
@@ -22,7 +22,7 @@ class AgreedError(TransferError):
 class Vote(NamedTuple):
     """One process's word before a run. A field that is not set does not travel."""
 
-    fault: str | None = None
+    fault: Fault | None = None
     verify: bool = False
     full: bool = False
     exposed: bool = False  # its caller goes on, and could write to a buffer that the run needs
@@ -34,10 +34,10 @@ class Vote(NamedTuple):
         return self.verify or self.exposed
 
 
-def _raise_together(faults: dict[int, str], touched: bool) -> None:
+def _raise_together(faults: dict[int, Fault], touched: bool) -> None:
     if faults:
         state = "the targets were written" if touched else UNTOUCHED
-        error = joint_error({process: (TransferError.__name__, fault) for process, fault in faults.items()})
+        error = joint_error(faults)
         raise AgreedError(f"{error.message}; {state}", help=error.help, processes=list(faults), targets_touched=touched)
 
 
@@ -53,4 +53,4 @@ def agree_to_start(control: Control, vote: Vote) -> tuple[Vote, dict[int, str]]:
 
 def agree_on_faults(control: Control, fault: str | None, touched: bool) -> None:
     """Raises `AgreedError` if any process has one."""
-    _raise_together(control.agree(fault), touched)
+    _raise_together(control.agree(Fault(fault) if fault else None), touched)

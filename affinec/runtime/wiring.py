@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 from affinec.cluster import host
-from affinec.cluster.agreement import joint_error
 from affinec.cluster.control import Control
+from affinec.cluster.faults import Fault, joint_error
 from affinec.cluster.rendezvous import Meeting
-from affinec.errors import AffinecError, TransferError
+from affinec.errors import AffinecError
 from affinec.geometry.columns import Bools, Ints, ints, rows_of
 from affinec.runtime.bind.binding import Binding, Holdings, Runs
 from affinec.runtime.devices import HOST, MOST_THREADS, open_device
@@ -65,7 +65,7 @@ def summarize(notes: list[dict[str, Any]]) -> dict[str, Any]:
 
 def refusal(faults: dict[int, str]) -> AffinecError:
     """The error for the faults of some processes. All must know the same ones."""
-    return joint_error({process: (TransferError.__name__, fault) for process, fault in faults.items()})
+    return joint_error({process: Fault(fault) for process, fault in faults.items()})
 
 
 class Wiring:

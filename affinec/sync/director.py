@@ -8,7 +8,7 @@ from dataclasses import astuple
 from functools import partial
 from typing import Any
 
-from affinec.cluster.calls import as_fault
+from affinec.cluster.faults import as_fault
 from affinec.cluster.threads import in_thread
 from affinec.errors import AffinecError, TransferError
 from affinec.sync.fleet import Fleet

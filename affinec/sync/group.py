@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from affinec.api.program import Program
 from affinec.cluster.agreement import all_or_none
-from affinec.cluster.calls import as_fault
 from affinec.cluster.control import Control
+from affinec.cluster.faults import as_fault
 from affinec.cluster.group import group_in
 from affinec.cluster.rendezvous import meet
 from affinec.errors import TransferError
@@ -140,8 +140,8 @@ class SyncGroup:
         except TransferError:
             raise
         except Exception as error:
-            _, message, help, _ = as_fault(error)
-            raise TransferError(message, help=help, processes=[self._control.process]) from error
+            fault = as_fault(error)
+            raise TransferError(fault.message, help=fault.help, processes=[self._control.process]) from error
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:

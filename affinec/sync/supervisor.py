@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Protocol
 
-from affinec.cluster.calls import as_error
+from affinec.cluster.faults import as_error
 from affinec.cluster.threads import in_thread
 from affinec.errors import AffinecError, TransferError
 from affinec.sync.protocol import ANOTHER_RELEASE, ASLEEP, PROTOCOLS, Request, as_refusal, common_update
@@ -70,7 +70,7 @@ class Supervisor:
         """For a user who resumes or wakes the server. The update that repairs it will resume it instead."""
         if self.is_mixed:
             self._has_paused = True
-            raise RuntimeError(f"affinec: the server says that {MIXED}")
+            raise ValueError(f"affinec: the server says that {MIXED}")  # SGLang answers only this class in words
 
     def handle(self, request: Request) -> Future[Any] | None:
         """With a future, the request is done when that is."""

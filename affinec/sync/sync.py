@@ -21,8 +21,9 @@ import torch.distributed as dist
 from affinec.api.program import Program
 from affinec.cluster import host
 from affinec.cluster.agreement import all_or_none, connected
-from affinec.cluster.calls import Caller, answer_calls, as_error
+from affinec.cluster.calls import Caller, answer_calls
 from affinec.cluster.control import Control, checked_timeout
+from affinec.cluster.faults import as_error
 from affinec.cluster.group import membership
 from affinec.cluster.rendezvous import meet
 from affinec.cluster.threads import in_thread

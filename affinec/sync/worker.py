@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from affinec.cluster.calls import as_fault
+from affinec.cluster.faults import as_fault
 from affinec.errors import TransferError
 from affinec.sync.engine import WorkerEngine
 from affinec.sync.protocol import TAKEN_OVER, Request, Ticket

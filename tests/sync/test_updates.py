@@ -218,7 +218,7 @@ def test_the_run_raises_if_no_server_is_left_and_another_trainer_repairs_it(serv
         with pytest.warns(RuntimeWarning), pytest.raises(affinec.TransferError, match=r"left\n.*out of memory"):
             sync.run()
         assert server.paused and sync.servers == []
-    with pytest.raises(RuntimeError, match="its weights are mixed"):
+    with pytest.raises(ValueError, match="its weights are mixed"):
         server.core.call(server.core.resume_scheduler)
     with pytest.raises(RuntimeError, match="the weights are mixed"):
         server.weights()

@@ -10,7 +10,7 @@ from affinec.cluster.control import first_line
 from affinec.errors import TransferError
 from affinec.integrations.sglang import HANDLER
 from affinec.sync.protocol import Request, as_refusal
-from affinec.sync.supervisor import MIXED, Supervisor
+from affinec.sync.supervisor import Supervisor
 
 _LOOK_EVERY = 0.005
 
@@ -54,9 +54,8 @@ async def around_continue(original: Any, manager: Any, call: Any) -> None:
     if (scheduler := _scheduler_of(manager)) and call is not scheduler.own_continue:
         while scheduler.supervisor.is_held and not scheduler.supervisor.is_mixed:
             await asyncio.sleep(_LOOK_EVERY)
-        if scheduler.supervisor.is_mixed:
-            raise ValueError(f"affinec: the server says that {MIXED}")
         scheduler.is_paused_by_user = False
+        scheduler.supervisor.refuse_to_resume_if_mixed()
     await original(manager, call)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 
-from affinec.cluster.calls import as_fault
+from affinec.cluster.faults import as_fault
 from affinec.integrations.vllm.scheduler import lacking, log_with_vllm
 from affinec.sync.protocol import as_refusal
 from affinec.sync.worker import Worker
