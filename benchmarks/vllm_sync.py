@@ -6,6 +6,7 @@
 Both sides pause the same server, write inside vLLM's reload cycle, and resume it, all over HTTP. It downloads 270 MB.
 """
 
+import contextlib
 import json
 import math
 import os
@@ -13,6 +14,7 @@ import re
 import socket
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -121,13 +123,16 @@ class BroadcastSync:
             self.group, self.bucket = affinec.connect(address, 0, 2), torch.empty(BUCKET_ELEMENTS, dtype=torch.bfloat16)
             joined.result()
 
+    def gather(self, places: dict[str, slice]) -> None:
+        gather(self.parameters, places, self.bucket if self.first else None)
+
     @torch.no_grad()
     def run(self) -> None:
         if self.first:
             call(self.url, "/pause?mode=wait", {})
             received = in_thread(lambda: on_worker(self.url, "receive_broadcast"), "http")
         for places in self.buckets:
-            gather(self.parameters, places, self.bucket if self.first else None)
+            self.gather(places)
             if self.first:
                 self.group.broadcast(filled(self.bucket, places), 0).wait()
         if self.first:
@@ -167,25 +172,33 @@ def train(folder: str, url: str, dtype: torch.dtype) -> tuple[dict[str, float], 
         return medians({"affinec": sync.run, "usual": usual.run}), growth
 
 
-def main() -> None:
-    folder = download()
+@contextlib.contextmanager
+def serving(folder: str) -> Iterator[str]:
+    """Yields the URL of a server that can also take a broadcast."""
     path = os.pathsep.join([str(ROOT / "benchmarks"), *filter(None, [os.environ.get("PYTHONPATH")])])
     options = ("--dtype=bfloat16", "--skip-tokenizer-init", "--worker-extension-cls=vllm_sync.BroadcastWorker")
     with (
         tempfile.NamedTemporaryFile() as log,
         RealServer(folder, log.name, *options, environment={"PYTHONPATH": path}) as server,
     ):
-        server.wait()
-        results = {
-            name: launch(train, 2, folder, server.url, getattr(torch, name))[0] for name in ("bfloat16", "float32")
-        }
+        yield server.wait().url
+
+
+def print_ratios(case: str, results: dict[str, dict[str, float]]) -> None:
     print_table(
-        ["trainer's dtype", "affinec", "gather, broadcast and load", "ratio"],
+        [case, "affinec", "gather, broadcast and load", "ratio"],
         [
             [name, duration(times["affinec"]), duration(times["usual"]), f"{times['usual'] / times['affinec']:.1f}x"]
-            for name, (times, _) in results.items()
+            for name, times in results.items()
         ],
     )
+
+
+def main() -> None:
+    folder = download()
+    with serving(folder) as url:
+        results = {name: launch(train, 2, folder, url, getattr(torch, name))[0] for name in ("bfloat16", "float32")}
+    print_ratios("trainer's dtype", {name: times for name, (times, _) in results.items()})
     growth = [f"{each:.0f} MiB" for each in results["bfloat16"][1]]
     print()
     print_table(

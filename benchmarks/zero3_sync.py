@@ -5,17 +5,13 @@
 Both sides pause the same server, write inside vLLM's reload cycle, and resume it, as in vllm_sync.py.
 """
 
-import os
-import tempfile
-
 import torch
 import torch.distributed as dist
-from common import duration, medians, print_table
-from vllm_sync import MODEL, ROOT, BroadcastSync, RealServer, call, checksums, filled, on_worker
+from common import medians
+from vllm_sync import BroadcastSync, checksums, download, print_ratios, serving
 
 import affinec
 from affinec.cluster.launch import launch
-from affinec.cluster.threads import in_thread
 from tests.frameworks.zero import with_deepspeed
 
 RANK = 16
@@ -27,26 +23,15 @@ class GatheringSync(BroadcastSync):
     def follow(self, model: torch.nn.Module) -> None:
         self.modules = {name: model.get_submodule(name.removesuffix(".weight")) for name in self.parameters}
 
-    @torch.no_grad()
-    def run(self) -> None:
+    def gather(self, places: dict[str, slice]) -> None:
         from deepspeed.runtime.zero import GatheredParameters
 
-        if self.first:
-            call(self.url, "/pause?mode=wait", {})
-            received = in_thread(lambda: on_worker(self.url, "receive_broadcast"), "http")
-        for places in self.buckets:
-            modules = {name: self.modules[name] for name in places}
-            with GatheredParameters([each for module in modules.values() for each in module.parameters()]):
-                for name, module in modules.items() if self.first else ():
-                    adapted = hasattr(module, "lora_A")
-                    whole = module.weight + module.get_delta_weight("default") if adapted else module.weight
-                    self.bucket[places[name]] = whole.flatten()
-            if self.first:
-                self.group.broadcast(filled(self.bucket, places), 0).wait()
-        if self.first:
-            received.result()
-            call(self.url, "/resume", {})
-        dist.barrier()
+        modules = {name: self.modules[name] for name in places}
+        with GatheredParameters([each for module in modules.values() for each in module.parameters()]):
+            for name, module in modules.items() if self.first else ():
+                adapted = hasattr(module, "lora_A")
+                whole = module.weight + module.get_delta_weight("default") if adapted else module.weight
+                self.bucket[places[name]] = whole.flatten()
 
 
 def train(folder: str, url: str) -> dict[str, dict[str, float]]:
@@ -85,23 +70,9 @@ def check(sync, usual: GatheringSync, url: str) -> None:
 
 
 def main() -> None:
-    from huggingface_hub import snapshot_download
-
-    folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
-    path = os.pathsep.join([str(ROOT / "benchmarks"), *filter(None, [os.environ.get("PYTHONPATH")])])
-    options = ("--dtype=bfloat16", "--skip-tokenizer-init", "--worker-extension-cls=vllm_sync.BroadcastWorker")
-    with (
-        tempfile.NamedTemporaryFile() as log,
-        RealServer(folder, log.name, *options, environment={"PYTHONPATH": path}) as server,
-    ):
-        results = launch(train, 2, folder, server.wait().url)[0]
-    print_table(
-        ["trained", "affinec", "gather, broadcast and load", "ratio"],
-        [
-            [name, duration(times["affinec"]), duration(times["usual"]), f"{times['usual'] / times['affinec']:.1f}x"]
-            for name, times in results.items()
-        ],
-    )
+    folder = download()
+    with serving(folder) as url:
+        print_ratios("trained", launch(train, 2, folder, url)[0])
 
 
 if __name__ == "__main__":
