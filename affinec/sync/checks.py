@@ -15,6 +15,11 @@ from affinec.sync.needs import ModelFacts, Needs, Refusal
 
 _SAME_MODEL = "serve the model that is trained, and give the sync all of its weights"
 
+_UNUSED_IN_ITS_FILES = (
+    "the engine passes over the same in its own files, so use one that supports this model. "
+    "Only if the model computes the same without them, name them in ignore="
+)
+
 _BY_TOKEN = re.compile(r"(^|\.)(embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head)\.weight$")
 """The usual names of the tensors that have a row for each token."""
 
@@ -46,8 +51,9 @@ def check_tensors(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor],
             raise _another_model(server, f"`{name}` has the shape {list(tensor.shape)}, and {room}")
         if tensor.numel and not count:
             skipped.append(name)
-    if lacking := _lacking_in_served_modules(skipped, facts, tensors):
-        raise _another_model(server, f"it has no place for {some(lacking)}")
+    if lacking := _lacking_in_served_modules(skipped, tensors):
+        help = _UNUSED_IN_ITS_FILES if all(name in facts.shapes for name in lacking) else _SAME_MODEL
+        raise _another_model(server, f"it has no place for {some(lacking)}", help)
     notes = [f"the loader of {server} skips {some(skipped)}"] if skipped else []
     return notes + [f"{server} {note}" for note in dict.fromkeys(needs.note for needs in workers) if note]
 
@@ -88,17 +94,13 @@ def _explained(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor], re
     return _another_model(server, f"its loader refuses `{name}` of the shape {shape}: {refusal.reason}")
 
 
-def _lacking_in_served_modules(skipped: Sequence[str], facts: ModelFacts, tensors: Mapping[str, Tensor]) -> list[str]:
+def _lacking_in_served_modules(skipped: Sequence[str], tensors: Mapping[str, Tensor]) -> list[str]:
     """Those of the `skipped` that a served module would compute without, such as a bias beside a weight that is read.
 
-    Loaders rightly skip whole modules, such as layers that predict further tokens, and what their own files have.
+    Loaders rightly skip whole modules, such as layers that predict further tokens.
     """
     served_modules = {name.rpartition(".")[0] for name in tensors.keys() - set(skipped) if "." in name}
-    return [
-        name
-        for name in skipped
-        if name.rpartition(".")[0] in served_modules and name not in facts.shapes and tensors[name].dtype in FLOAT_BITS
-    ]
+    return [name for name in skipped if name.rpartition(".")[0] in served_modules and tensors[name].dtype in FLOAT_BITS]
 
 
 def _head_of_its_own(tensors: Mapping[str, Tensor]) -> str | None:

@@ -151,6 +151,12 @@ def test_experts_that_an_update_would_misplace_are_refused(tmp_path, more_patche
         assert server.differing(initial) == []
 
 
+def test_biases_that_the_engine_computes_without_are_refused(tmp_path):
+    model = saved_twice("llama", tmp_path, mlp_bias=True)
+    with Served(tmp_path / "initial", []) as server, pytest.raises(affinec.InvalidMapError, match="has no place for"):
+        connect(model, server.wait().url)
+
+
 @pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
 def test_block_fp8(serve, tmp_path, kind):
     def save_in_fp8(model, folder):

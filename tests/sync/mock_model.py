@@ -78,10 +78,11 @@ class MockModel(Reloadable):
 
 class MockEngine(WorkerEngine):
     def __init__(self, shapes, rank, size, whole=(), layerwise=False, ties_head=False, storage=(), config=(), **traits):
+        files = traits.pop("files", {})
         hf_config = type("Config", (), {"tie_word_embeddings": ties_head})
         model = MockModel(MockModule(shapes, rank, size, whole), hf_config, layerwise)
         super().__init__([model], torch.device("cpu"), (0, rank), size)
-        self._facts = ModelFacts({}, dict(storage), dict(config))
+        self._facts = ModelFacts(files, dict(storage), dict(config))
         vars(self).update(traits)
 
     def facts(self):

@@ -106,6 +106,15 @@ def test_a_bias_that_a_served_module_lacks_is_refused(serve, weights):
     assert "has no place for `layers.1.up.bias`" in text and "ignore" not in text.rpartition("help: ")[2]
 
 
+def test_a_bias_that_the_engine_passes_over_in_its_own_files_is_refused_too(serve, weights):
+    weights, server = weights | {"layers.1.up.bias": torch.ones(6)}, serve(files=SHAPES | {"layers.1.up.bias": (6,)})
+    message, _, help = refusal(weights, server).rpartition("help: ")
+    assert "has no place for `layers.1.up.bias`" in message and "ignore=" in help
+    with affinec.connect_vllm(weights, server.url, ignore=["*.up.bias"]) as sync:
+        sync.run()
+    torch.testing.assert_close(server.weights(), {name: weights[name] for name in SHAPES})
+
+
 LLAMA = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
