@@ -6,7 +6,7 @@ Places in a spec's text are left out.
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from fractions import Fraction
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import Any
 
@@ -19,6 +19,7 @@ from affinec.ir.plan import Batch, Plan, Storage, Template
 from affinec.ir.quantization import Derivation
 
 _DTYPE_NAMES: dict[DType | None, str | None] = {None: None} | {dtype: dtype.name for dtype in DType}
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
 class _TensorList:
@@ -32,8 +33,9 @@ class _TensorList:
         self.derived = {tensor.name: tensor.derived.stored() for tensor in tensors.values() if tensor.derived}
 
 
-def _dtype(name: str | None) -> DType | None:
-    return None if name is None else DType[name]
+@lru_cache(256)
+def _scale(numerator: int, denominator: int) -> Fraction:
+    return ONE if numerator == denominator else Fraction(numerator, denominator)
 
 
 class Writer:
@@ -146,34 +148,34 @@ class Reader:
     def _pieces(self, stored: Sequence[int]) -> Pieces:
         return Pieces(self.arrays[stored[0]], Blocks(*self._all(stored[1:])))
 
-    @staticmethod
-    def _scale(ratio: list[int]) -> Fraction:
-        return ONE if ratio[0] == ratio[1] else Fraction(*ratio)
-
     def storage(self, stored: Sequence[Any]) -> Storage:
-        return Storage(_dtype(stored[0]), self._scale(stored[1]), tuple(stored[2]), len(stored) > 3)
+        return Storage(_DTYPES[stored[0]], _scale(*stored[1]), tuple(stored[2]), len(stored) > 3)
+
+    @staticmethod
+    def _tensors(rows: list[list[Any]]) -> dict[str, Tensor]:
+        shapes: dict[Shape, Shape] = {}
+        return {n: Tensor(n, _DTYPES[d], shapes.setdefault(shape := tuple(s), shape)) for n, d, s in rows}
+
+    def _buffers(self, rows: list[list[Any]], names: list[str]) -> tuple[Buffer, ...]:
+        spread_at = cache(lambda number: self._share(number, lambda columns: Spread(*self._all(columns))))
+        shapes_at = cache(lambda number: self._share(number, lambda rows: tuple(map(tuple, rows))))
+        pieces_at = cache(lambda number: self._share(number, self._pieces))
+        buffers = []
+        for name, dtype, spread, shapes, stored, padding in rows:
+            parts = [
+                Part(names[t], pieces_at(p), base, _scale(*ratio), tuple(axes)) for t, p, base, ratio, axes in stored
+            ]
+            padding = None if padding is None else pieces_at(padding)
+            buffers.append(Buffer(name, _DTYPES[dtype], spread_at(spread), shapes_at(shapes), tuple(parts), padding))
+        return tuple(buffers)
 
     def layout(self, stored: dict[str, Any]) -> LayoutIR:
-        tensors = self._share(stored["tensors"], lambda rows: {n: Tensor(n, _dtype(d), tuple(s)) for n, d, s in rows})
+        tensors = self._share(stored["tensors"], self._tensors)
         if "derived" in stored:
             tensors = tensors | {
                 n: tensors[n]._replace(derived=Derivation.read(d)) for n, d in stored["derived"].items()
             }
-        names = list(tensors)
-        buffers = tuple(
-            Buffer(
-                name,
-                _dtype(dtype),
-                self._share(spread, lambda columns: Spread(*self._all(columns))),
-                self._share(shapes, lambda rows: tuple(map(tuple, rows))),
-                tuple(
-                    Part(names[tensor], self._share(pieces, self._pieces), base, self._scale(scale), tuple(partial))
-                    for tensor, pieces, base, scale, partial in parts
-                ),
-                None if padding is None else self._share(padding, self._pieces),
-            )
-            for name, dtype, spread, shapes, parts, padding in stored["buffers"]
-        )
+        buffers = self._buffers(stored["buffers"], list(tensors))
         mesh = tuple((axis, size) for axis, size in stored["mesh"])
         return LayoutIR(stored["name"], mesh, tuple(stored["processes"]), tensors, buffers, tuple(stored["drops"]))
 

@@ -11,7 +11,7 @@ import torch
 
 from affinec.sync.needs import ModelFacts
 from affinec.sync.skeleton import SkeletonCopier, loadable_tensors
-from affinec.sync.tracer import Strided
+from affinec.sync.strided import Strided
 
 
 class Reloadable:

@@ -2,14 +2,14 @@
 
 import functools
 import hashlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from affinec.errors import TransferError
-from affinec.ir.dtypes import as_dtype
+from affinec.ir.dtypes import DType, as_dtype
 from affinec.ir.layout import Shape, Tensor
 from affinec.layouts.builder import row_major
 from affinec.sync.buffers import Buffers, Forms
@@ -17,8 +17,8 @@ from affinec.sync.engine import Reloadable
 from affinec.sync.instalments import group_by_layer
 from affinec.sync.needs import Needs, TensorSlice
 from affinec.sync.skeleton import loadable_tensors
+from affinec.sync.strided import MOST_CACHED, Strided
 from affinec.sync.survey import Survey
-from affinec.sync.tracer import PlainCopy, Strided
 
 _MOST_SAMPLED_BYTES = 256 << 20
 
@@ -36,24 +36,19 @@ def _module_of(weight: str) -> str:
     return weight.rpartition(".")[0]
 
 
-@functools.lru_cache(maxsize=1024)
-def _by_falling_stride(shape: Shape, strides: Shape, target_strides: Shape) -> tuple[Shape, ...]:
-    """The same three, without the axes of one element. A model has few kinds, however many experts it has."""
-    axes = sorted((axis for axis in zip(strides, shape, target_strides, strict=True) if axis[1] > 1), reverse=True)
-    return tuple(tuple(axis[column] for axis in axes) for column in (1, 0, 2))
-
-
-def _in_tensor_order(name: str, copy: PlainCopy) -> tuple[TensorSlice, Strided]:
-    """What a copy reads and where it writes. Any transposing is left to the latter."""
-    source, _, target = copy
-    shape, strides, target_strides = _by_falling_stride(source.shape, source.strides, target.strides)
+@functools.lru_cache(MOST_CACHED)
+def _in_tensor_order(source: Strided, target: Strided) -> tuple[tuple[int, Shape, Shape, DType], Strided]:
+    """What a copy reads, as the fields of a slice, and where it writes. Any transposing is left to the latter."""
+    axes = zip(source.strides, source.shape, target.strides, strict=True)
+    falling = sorted((axis for axis in axes if axis[1] > 1), reverse=True)
+    strides, shape, target_strides = (tuple(axis[column] for axis in falling) for column in range(3))
     view = Strided(target.offset, shape, target_strides, target.dtype)
-    return TensorSlice(name, source.offset, shape, strides, as_dtype(target.dtype)), view
+    return (source.offset, shape, strides, as_dtype(target.dtype)), view
 
 
 def _view_of(weight: torch.Tensor, view: Strided) -> torch.Tensor:
     if view.dtype == weight.dtype:  # as nearly all are, and this is much quicker
-        return weight.data.as_strided(view.shape, view.strides, int(weight.storage_offset()) + view.offset)
+        return weight.as_strided(view.shape, view.strides, weight.storage_offset() + view.offset)
     offset = int(weight.storage_offset()) * weight.itemsize // view.dtype.itemsize + view.offset
     empty = torch.empty(0, dtype=view.dtype, device=weight.device)
     return empty.set_(weight.untyped_storage(), offset, view.shape, view.strides)
@@ -78,7 +73,7 @@ class ServedModel:
     ) -> None:
         self.device, self._surveys, self._sample = device, surveys, set(sample)
         self._uses: dict[str, _BufferUse] = {}
-        self._count = Counter[str]()  # of each tensor's buffers
+        self._last_numbers: dict[str, int] = {}  # by tensor, of its buffers
         self.needs = Needs({}, [], {}, surveys[0].ties_head, surveys[0].note)
         for survey in surveys:
             self._add_buffers(survey, tensors)
@@ -95,15 +90,14 @@ class ServedModel:
             if name in whole:
                 assert tensor.dtype is not None
                 self._add(TensorSlice(name, 0, tensor.shape, row_major(tensor.shape), tensor.dtype), _BufferUse(survey))
-                self.needs.reads[name] = [*sorted(survey.trace.reads.get(name) or [(0, tensor.numel)])]
+                self.needs.reads[name] = [*sorted(survey.trace.reads(name) or [(0, tensor.numel)])]
                 continue
-            for copy in survey.trace.copies.get(name, ()):
-                part, view = _in_tensor_order(name, copy)
-                self._add(part, _BufferUse(survey, copy.weight, view))
+            for source, weight, target in survey.trace.copies.get(name, ()):
+                fields, view = _in_tensor_order(source, target)
+                self._add(TensorSlice(name, *fields), _BufferUse(survey, weight, view))
 
     def _add(self, part: TensorSlice, use: _BufferUse) -> None:
-        number = self._count[part.tensor]
-        self._count[part.tensor] += 1
+        number = self._last_numbers[part.tensor] = self._last_numbers.get(part.tensor, -1) + 1
         buffer = f"{part.tensor}#{number}" if number else part.tensor
         self.needs.slices[buffer], self._uses[buffer] = part, use
         if not use.weight or not use.survey.model.writes_in_place:
@@ -119,9 +113,12 @@ class ServedModel:
         addresses = [weight.data_ptr() for by_name in weights.values() for weight in by_name.values()]
         if addresses != self._addresses:  # repacking may move a weight
             self._addresses, self._views = None, {}
+            checked: dict[tuple[int, str], torch.Tensor] = {}  # a stack of experts is one weight with many buffers
             for buffer, (survey, name, view) in self._uses.items():
                 if view and id(survey) in weights:
-                    self._views[buffer] = _view_of(_as_surveyed(survey, name, weights[id(survey)].get(name)), view)
+                    if (key := (id(survey), name)) not in checked:
+                        checked[key] = _as_surveyed(survey, name, weights[id(survey)].get(name))
+                    self._views[buffer] = _view_of(checked[key], view)
             self._addresses = addresses
         return self._views
 
@@ -215,4 +212,4 @@ class ServedModel:
 def _as_surveyed(survey: Survey, name: str, weight: torch.Tensor | None) -> torch.Tensor:
     if weight is None or (weight.shape, weight.stride(), weight.dtype) != survey.forms[name][1:]:
         raise TransferError(f"the engine's reload does not give `{name}` the layout that it was built with")
-    return weight
+    return weight.data

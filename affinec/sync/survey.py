@@ -1,7 +1,6 @@
 """Decides, from a trace of one model's loader, whether the trainer's tensors fill it, and which must go whole."""
 
 import fnmatch
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -14,7 +13,8 @@ from affinec.ir.layout import Tensor
 from affinec.sync.engine import Reloadable
 from affinec.sync.needs import Refusal
 from affinec.sync.skeleton import loadable_tensors
-from affinec.sync.tracer import LoaderError, LoaderTrace, Strided, trace_loader
+from affinec.sync.strided import Strided, any_overlap
+from affinec.sync.tracer import LoaderError, LoaderTrace, trace_loader
 
 
 class Survey(NamedTuple):
@@ -55,9 +55,8 @@ class Survey(NamedTuple):
         trace = self.trace
         if weight in trace.irregular_weights or not trace.copied[weight] or self.model.needs_its_loader(weight):
             return True
-        # Constants are written before the copies. Past those that the loader also writes first, nothing may overlap.
-        ordered = itertools.dropwhile(lambda each: each not in trace.copied[weight], trace.writes[weight])
-        return sum(each.nbytes for each in ordered) > self.forms[weight].nbytes
+        # An update writes the constants first, and then the copies in any order.
+        return any_overlap((*trace.copied[weight], *trace.late_constants.get(weight, ())))
 
 
 def survey_models(
@@ -66,12 +65,12 @@ def survey_models(
     """That of the served model, and of each draft that the trainer has tensors for."""
     served, *drafts = models
     surveys = [_Surveyor(served, ignore, asleep).survey(tensors)]
-    skipped = tensors.keys() - surveys[0].trace.reads.keys()
+    skipped = tensors.keys() - surveys[0].trace.tensors_read
     for draft in drafts if skipped and not surveys[0].refusal else ():
         shared = {each.data_ptr() for _, each in loadable_tensors(served.module)}
         borrowed = {name for name, each in loadable_tensors(draft.module) if each.data_ptr() in shared}
         survey = _Surveyor(draft, ignore, asleep, borrowed).survey(tensors)
-        if skipped & survey.trace.reads.keys() or (survey.refusal and survey.refusal.tensor in skipped):
+        if skipped & survey.trace.tensors_read or (survey.refusal and survey.refusal.tensor in skipped):
             surveys.append(survey)
     return surveys
 
@@ -97,8 +96,8 @@ class _Surveyor(NamedTuple):
     def _forget_borrowed(self, trace: LoaderTrace) -> None:
         for weight in self.borrowed:
             trace.constants.pop(weight, None)
-            for name in trace.writers.pop(weight, ()):
-                trace.copies[name] = {copy: None for copy in trace.copies[name] if copy.weight != weight}
+            for name in trace.writers.pop(weight, set()) & trace.copies.keys():
+                trace.copies[name] = [copy for copy in trace.copies[name] if copy.weight != weight]
 
     def _unwritten(self, skeleton: torch.nn.Module, trace: LoaderTrace) -> tuple[list[str], str]:
         """The frozen weights, and a fault that names the others of which an update would leave some or all alone."""

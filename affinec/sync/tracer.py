@@ -11,21 +11,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import math
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from affinec.ir.layout import Shape, Tensor
-from affinec.layouts.builder import merged_axes
+from affinec.ir.layout import Tensor
 from affinec.sync.skeleton import loadable_tensors
+from affinec.sync.strided import Strided, through_clone
 
 aten = torch.ops.aten
 _COPY, _UNSAFE_VIEW = aten.copy_.default, aten._unsafe_view.default
@@ -34,23 +33,6 @@ _ONLY_LOOK_AT_THE_FORM = {
     *(aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, aten.full_like.default),
     *(aten.new_empty.default, aten.new_zeros.default, aten.new_ones.default, aten.new_full.default),
 }
-
-
-class Strided(NamedTuple):
-    """A view of some memory, in elements of its dtype."""
-
-    offset: int
-    shape: Shape
-    strides: Shape
-    dtype: torch.dtype
-
-    @staticmethod
-    def of(tensor: torch.Tensor) -> Strided:
-        return Strided(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class PlainCopy(NamedTuple):
@@ -63,14 +45,24 @@ class PlainCopy(NamedTuple):
 
 class LoaderTrace:
     def __init__(self) -> None:
-        self.copies = defaultdict[str, dict[PlainCopy, None]](dict)  # by tensor, in order
-        self.copied = defaultdict[str, set[Strided]](set)  # by weight: the targets of those
-        self.constants = defaultdict[str, dict[Strided, Any]](dict)  # by weight: the parts that are filled with one
-        self.writes = defaultdict[str, dict[Strided, None]](dict)  # by weight, of all kinds and in order
-        self.reads = defaultdict[str, set[tuple[int, int]]](set)  # by tensor: the offset and the count of each part
+        self.copies = defaultdict[str, list[PlainCopy]](list)  # by tensor, in order
+        self.copied = defaultdict[str, dict[Strided, PlainCopy]](dict)  # by weight: the same, by their targets
+        self.constants = defaultdict[str, dict[Strided, Any]](dict)  # by weight: the parts filled with one, in order
+        self.late_constants = defaultdict[str, set[Strided]](set)  # by weight: those of them that follow a copy
+        self.writes = defaultdict[str, set[Strided]](set)  # by weight, of all kinds
+        self.irregular_reads = defaultdict[str, set[tuple[int, int]]](set)  # by tensor: each part's offset and count
         self.writers = defaultdict[str, set[str]](set)  # by weight: the tensors that have a part in it
         self.irregular_tensors, self.irregular_weights = set[str](), set[str]()
         self.reported: Iterable[str] = ()  # the names that `load_weights` returned
+
+    @property
+    def tensors_read(self) -> set[str]:
+        return self.copies.keys() | self.irregular_reads.keys()
+
+    def reads(self, tensor: str) -> set[tuple[int, int]]:
+        """The offset and the count of each part of it that is read."""
+        copied = {(copy.source.offset, copy.source.numel) for copy in self.copies.get(tensor, ())}
+        return copied.union(self.irregular_reads.get(tensor, ()))
 
 
 class LoaderError(Exception):
@@ -83,35 +75,13 @@ class LoaderError(Exception):
 class _Provenance(NamedTuple):
     """Where the values in some memory come from."""
 
-    alive: StorageWeakRef  # which also keeps the memory's key from being used again
     tensors: frozenset[str]
     dtypes: tuple[torch.dtype, ...] = ()  # that the values have had so far. Empty if they were computed
     clone_of: tuple[Strided, Strided] | None = None  # its own layout, and the view of the tensor that it holds
 
 
-def _key(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
-def _through_clone(view: Strided, clone: Strided, source: Strided) -> Strided | None:
-    """A view of a clone of `source`, as a view of the same memory as `source`. None if it is no such view."""
-    axes = merged_axes(zip(clone.shape, source.strides, clone.strides, strict=True))
-    offset, rest, last_index, strides = source.offset, view.offset, [], []
-    for _, source_stride, clone_stride in axes:
-        index, rest = divmod(rest, clone_stride)
-        offset += index * source_stride
-        last_index.append(index)
-    for size, stride in zip(view.shape, view.strides, strict=True):
-        axis = next((axis for axis, (_, _, each) in enumerate(axes) if each <= stride), None)
-        if size == 1 or axis is None:
-            strides.append(0)
-            continue
-        step, remainder = divmod(stride, axes[axis][2])
-        last_index[axis] += (size - 1) * step
-        if remainder or last_index[axis] >= axes[axis][0]:
-            return None
-        strides.append(step * axes[axis][1])
-    return Strided(offset, view.shape, tuple(strides), source.dtype)
+_memory = torch.Tensor.untyped_storage
+"""The same object for all views of a tensor, for as long as any of them lives."""
 
 
 @functools.cache
@@ -129,13 +99,12 @@ class _LoaderTracer(TorchDispatchMode):
         super().__init__()
         self.trace, self.current, self._asleep = LoaderTrace(), "", asleep
         self._skeleton_weights = dict(loadable_tensors(skeleton))
-        self._weights = {_key(each): name for name, each in self._skeleton_weights.items()}
-        self._kept = [each.untyped_storage() for each in self._skeleton_weights.values()]  # so that no key is reused
+        self._weights = {_memory(each): name for name, each in self._skeleton_weights.items()}
         # A loader may have kept hold of the real model's tensors.
         self._real = {
-            _key(each): name for name, each in itertools.chain(model.named_buffers(), loadable_tensors(model))
+            _memory(each): name for name, each in itertools.chain(model.named_buffers(), loadable_tensors(model))
         }
-        self._origins: dict[int, _Provenance] = {}
+        self._origins = weakref.WeakKeyDictionary[torch.UntypedStorage, _Provenance]()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -153,18 +122,17 @@ class _LoaderTracer(TorchDispatchMode):
         self.current = ""  # a loader that takes them all first may be at any
 
     def _note_origin(self, tensor: torch.Tensor, *origin: Any) -> None:
-        storage = tensor.untyped_storage()
-        self._origins[storage._cdata] = _Provenance(StorageWeakRef(storage), *origin)
+        self._origins[_memory(tensor)] = _Provenance(*origin)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if function.is_view or function is _UNSAFE_VIEW:
-            return function(*args, **kwargs)
+            return function(*args, **kwargs) if kwargs else function(*args)
         if function is _COPY and self._note_plain_copy(args[0], args[1]):
             return args[0]
+        kwargs = kwargs or {}
         if torch.Tag.inplace_view in function.tags:
             return function(*args, **kwargs)
-        if function in (aten.fill_.Scalar, aten.zero_.default) and (weight := self._weights.get(_key(args[0]))):
+        if function in (aten.fill_.Scalar, aten.zero_.default) and (weight := self._weights.get(_memory(args[0]))):
             self._note_constant(weight, args[0], args[1] if args[1:] else 0)
             return args[0]
         if function in (aten.clone.default, aten._to_copy.default) and (found := self._as_slice(args[0])):
@@ -176,42 +144,40 @@ class _LoaderTracer(TorchDispatchMode):
 
     def _as_slice(self, tensor: torch.Tensor) -> tuple[_Provenance, Strided] | None:
         """If it holds elements of one of the trainer's tensors: their origin, and which they are."""
-        origin = self._origins.get(_key(tensor))
+        origin = self._origins.get(_memory(tensor))
         if not origin or not origin.dtypes or tensor.dtype != origin.dtypes[-1]:
             return None
-        source = _through_clone(Strided.of(tensor), *origin.clone_of) if origin.clone_of else Strided.of(tensor)
+        source = through_clone(Strided.of(tensor), *origin.clone_of) if origin.clone_of else Strided.of(tensor)
         return (origin, source) if source else None
 
     def _note_plain_copy(self, target: torch.Tensor, values: torch.Tensor) -> bool:
-        weight = self._weights.get(_key(target))
+        weight = self._weights.get(_memory(target))
         if weight is None or not isinstance(values, torch.Tensor):
             return False
-        found = self._as_slice(values if values.shape == target.shape else values.expand(target.shape))
-        if not found or not _rounds_once((*found[0].dtypes, target.dtype)):
+        place = Strided.of(target)
+        found = self._as_slice(values if values.shape == place.shape else values.expand(place.shape))
+        if not found or found[1].repeats_elements or not _rounds_once((*found[0].dtypes, place.dtype)):
             return False
-        (name,), source, place = found[0].tensors, found[1], Strided.of(target)
-        axes = zip(source.shape, source.strides, strict=True)
-        if 0 in source.strides and any(size > 1 and not stride for size, stride in axes):  # it repeats elements
-            return False
-        if count := target.numel():
-            trace, copy = self.trace, PlainCopy(source, weight, place)
-            if place in trace.copied[weight] and copy not in trace.copies[name]:
-                trace.irregular_weights.add(weight)
-            trace.copies[name][copy] = trace.writes[weight][place] = None
-            trace.copied[weight].add(place)
-            trace.reads[name].add((source.offset, count))
+        if 0 not in place.shape:
+            (name,), trace, copy = found[0].tensors, self.trace, PlainCopy(found[1], weight, place)
+            is_new = trace.copied[weight].setdefault(place, copy) is copy
+            if is_new or copy not in trace.copies[name]:
+                trace.copies[name].append(copy)
+                if not is_new or place.repeats_elements:
+                    trace.irregular_weights.add(weight)
+            trace.writes[weight].add(place)
             trace.writers[weight].add(name)
         return True
 
     def _note_constant(self, weight: str, target: torch.Tensor, value: Any) -> None:
         if target.numel():
-            place = Strided.of(target)
-            # An update writes the constants first, so it cannot do one that wipes out a copy.
-            start, length = place.offset * target.itemsize, target.nbytes if target.is_contiguous() else 1
-            if any(0 <= each.offset * each.dtype.itemsize - start < length for each in self.trace.copied[weight]):
-                self.trace.irregular_weights.add(weight)
-            self.trace.constants[weight][place], self.trace.writes[weight][place] = value, None
-            self.trace.writers[weight] |= {self.current} - {""}
+            trace, place = self.trace, Strided.of(target)
+            trace.constants[weight].pop(place, None)  # it now comes last
+            trace.constants[weight][place] = value
+            if trace.copied[weight]:
+                trace.late_constants[weight].add(place)
+            trace.writes[weight].add(place)
+            trace.writers[weight] |= {self.current} - {""}
 
     def _compute(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Any other operation."""
@@ -219,7 +185,7 @@ class _LoaderTracer(TorchDispatchMode):
         tensors = frozenset() if function in _ONLY_LOOK_AT_THE_FORM else self._note_irregular(operands)
         has_data = not any(each.is_meta for each in operands)
         written = kwargs.get("out", args[0]) if function._schema.is_mutable else None
-        if isinstance(written, torch.Tensor) and (not has_data or _key(written) in self._real):
+        if isinstance(written, torch.Tensor) and (not has_data or _memory(written) in self._real):
             if function is _COPY:
                 args[1].expand(written.shape)  # raises if the shapes do not fit
             self._note_write(written, tensors)
@@ -242,35 +208,35 @@ class _LoaderTracer(TorchDispatchMode):
         for operand in operands:
             if weight := self._weight_at(operand):
                 self.trace.irregular_weights.add(weight)
-            if origin := self._origins.get(_key(operand)):
+            if origin := self._origins.get(_memory(operand)):
                 tensors |= origin.tensors
                 if origin.dtypes:
                     (name,), found = origin.tensors, self._as_slice(operand)
                     count = operand.nbytes // origin.dtypes[-1].itemsize
-                    self.trace.reads[name].add((found[1].offset if found else int(operand.storage_offset()), count))
+                    offset = found[1].offset if found else int(operand.storage_offset())
+                    self.trace.irregular_reads[name].add((offset, count))
         self.trace.irregular_tensors |= tensors
         return frozenset(tensors)
 
     def _weight_at(self, tensor: torch.Tensor) -> str | None:
-        name = self._weights.get(_key(tensor)) or self._real.get(_key(tensor))
+        name = self._weights.get(_memory(tensor)) or self._real.get(_memory(tensor))
         return name if name in self._skeleton_weights else None
 
     def _note_write(self, written: torch.Tensor, tensors: frozenset[str]) -> None:
         if weight := self._weight_at(written):
-            self.trace.writes[weight][Strided.of(written)] = None
+            self.trace.writes[weight].add(Strided.of(written))
             self.trace.writers[weight] |= tensors or {self.current} - {""}
         elif written.is_meta:
-            earlier = self._origins.get(_key(written))
+            earlier = self._origins.get(_memory(written))
             self._note_origin(written, tensors | earlier.tensors if earlier else tensors)
 
     def finish(self) -> None:
         """What the loader has kept, it may use later. That includes a tensor that it has made a weight's data."""
         for origin in self._origins.values():
-            if not origin.alive.expired():
-                self.trace.irregular_tensors |= origin.tensors
+            self.trace.irregular_tensors |= origin.tensors
         for name, weight in self._skeleton_weights.items():
-            if _key(weight) in self._origins:
-                self.trace.writes[name][Strided.of(weight)] = None
+            if _memory(weight) in self._origins:
+                self.trace.writes[name].add(Strided.of(weight))
                 self.trace.writers[name] |= self._note_irregular([weight])
 
 

@@ -15,7 +15,7 @@ import affinec
 from affinec.integrations.vllm.engines import AffinecInitInfo
 from affinec.integrations.vllm.model import VllmModel
 from affinec.sync import instalments
-from affinec.sync.tracer import Strided
+from affinec.sync.strided import Strided
 from tests.frameworks.vllm_workers import WorkerPair
 from tests.frameworks.vllm_zoo import CONFIGS, randomize, save_as_its_makers_did, save_with_prediction_layer, tiny_model
 

@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -81,6 +82,7 @@ def kept(model, x):
         (in_a_pool, False),
         (padded, False),
         (lambda model, x: model.w.copy_(x[0].bfloat16()), True),
+        (lambda model, x: model.w.copy_(x[0]).view(torch.uint8)[1:, 3].zero_(), True),
         (lambda model, x: model.w.copy_(x[0].view(torch.int32)), True),
         (lambda model, x: model.w.copy_(x[0, :1]), True),
         (lambda model, x: model.w.copy_(x[0].clone().neg_()), True),
@@ -124,3 +126,38 @@ def test_random_chains_of_views_and_clones():
         for seed in range(200)
     ]
     assert 0 < sum(outcomes) < 40
+
+
+def test_random_copies_and_constants_that_may_overlap():
+    """Only writes that meet a copy make the tensor go whole."""
+
+    def writes(seed):
+        """Each is a part of the weight, and its constant or None."""
+        rng = random.Random(seed)
+        for _ in range(rng.randint(2, 4)):
+            row, column = rng.randrange(6), rng.randrange(2)
+            part = slice(row, row + rng.randint(1, 3), rng.randint(1, 2)), slice(column, column + rng.randint(1, 2))
+            yield part, rng.choice([None, None, rng.random()])
+
+    def load(model, x, seed):
+        model.w.zero_()
+        for number, (part, constant) in enumerate(writes(seed)):
+            model.w[part].copy_(x[number][part]) if constant is None else model.w[part].fill_(constant)
+
+    outcomes = []
+    for seed in range(300):
+        counts = torch.zeros(6, 2)
+        for part, constant in writes(seed):
+            counts[part] += constant is None or bool(counts.any())
+        outcomes.append(updated((6, 2), partial(load, seed=seed)))
+        assert counts.max() != 1 or not outcomes[-1], seed
+    assert 50 < sum(outcomes) < 250
+
+
+def test_constants_are_written_in_the_loaders_order():
+    def load(model, x):
+        for part, constant in ((slice(4), 1), (slice(2, 6), 2), (slice(4), 3)):
+            model.w[part].fill_(constant)
+        model.w[0].copy_(x[0, 0])
+
+    assert not updated((6, 2), load)

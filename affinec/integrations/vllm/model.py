@@ -28,7 +28,7 @@ from affinec.integrations.vllm.scheduler import lacking
 from affinec.sync.engine import Reloadable, WorkerEngine, model_facts
 from affinec.sync.needs import ModelFacts
 from affinec.sync.skeleton import SkeletonCopier, loadable_tensors, without_memory
-from affinec.sync.tracer import Strided
+from affinec.sync.strided import Strided
 
 TESTED_RELEASES = range(24, 37)
 """Of vLLM 0. This file and scheduler.py use parts that it does not promise to keep."""
