@@ -148,7 +148,7 @@ def measure(command: list[str], out: Path) -> tuple[float, int]:
         if process.returncode:
             log.seek(0)
             raise RuntimeError(log.read().decode()[-2000:])
-    for path in [*out.iterdir(), out]:
+    for path in [*out.rglob("*"), out]:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)

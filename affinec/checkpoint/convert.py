@@ -21,14 +21,13 @@ from affinec.checkpoint.decide.output_files import output_contents
 from affinec.checkpoint.decide.state import state_output
 from affinec.checkpoint.decide.ties import tied_buffers
 from affinec.checkpoint.decide.weights import Choices, Weights
-from affinec.checkpoint.execute import system
 from affinec.checkpoint.execute.destination import Destination
 from affinec.checkpoint.execute.executor import fill
 from affinec.checkpoint.execute.overflow import OverflowGuard
 from affinec.checkpoint.execute.replicas import describe_conflicts, differing, readers_of_replicas
 from affinec.checkpoint.execute.scales import ScaledLowering
 from affinec.checkpoint.execute.workers import Workers, share_memory
-from affinec.checkpoint.execute.writer import FileWriter, OutputFiles, writing
+from affinec.checkpoint.execute.writer import FileWriter, OutputFiles
 from affinec.cluster.agreement import ALONE, all_or_none, connected
 from affinec.cluster.control import Control
 from affinec.cluster.launch import torchrun_group, torchrun_rank
@@ -192,7 +191,7 @@ class Conversion:
         return 0
 
     def _finish(self, destination: Destination) -> None:
-        if not {file.name for file in self.output.files} <= set(os.listdir(destination.draft)):
+        if not all((destination.draft / file.name).exists() for file in self.output.files):
             raise _unshared(destination, 0)
         for name, file in self._copied.items():
             _copy(file, destination, name)
@@ -204,14 +203,10 @@ class Conversion:
 
 
 def _copy(file: InputFile, destination: Destination, name: str) -> None:
-    folder = (destination.draft / name).parent
-    with writing(destination.path / name):
-        folder.mkdir(parents=True, exist_ok=True)
-        with destination.create(name, file.size) as writer:
-            for offset in range(0, file.size, _COPY_BYTES):
-                writer.write(offset, memoryview(file.read(offset, min(_COPY_BYTES, file.size - offset))))
-            writer.flush()
-        system.flush(folder)
+    with destination.create(name, file.size) as writer:
+        for offset in range(0, file.size, _COPY_BYTES):
+            writer.write(offset, memoryview(file.read(offset, min(_COPY_BYTES, file.size - offset))))
+        writer.flush()
 
 
 def _unshared(destination: Destination, process: int) -> TransferError:

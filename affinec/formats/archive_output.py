@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from affinec.errors import FormatError
 from affinec.formats.archives import STORAGES, ZIP_START
-from affinec.formats.pickles import Constructed, Global, Persistent, write_pickle
+from affinec.formats.base import OutputFile
+from affinec.formats.pickles import Constructed, Global, Persistent, Shared, write_pickle
+from affinec.geometry.columns import Ints, ints
 from affinec.ir.dtypes import WITHOUT_TORCH_NAME, DType
 from affinec.ir.layout import Shape
 from affinec.layouts.builder import row_major
@@ -28,6 +30,11 @@ class ArchiveFrame(NamedTuple):
     offsets: list[int]  # of those storages
     size: int
 
+    def file(self, name: str, rank: int, part: int, buffers: Ints) -> OutputFile:
+        """With these buffers for its storages."""
+        data_bytes = self.size - sum(map(len, self.parts.values()))
+        return OutputFile(name, rank, part, buffers, ints(self.offsets), self.size, data_bytes)
+
 
 def torch_dtype(dtype: DType) -> Global:
     if dtype in WITHOUT_TORCH_NAME:
@@ -44,6 +51,12 @@ class ArchiveWriter:
 
     def __init__(self) -> None:
         self._storages: list[bytes | int] = []  # the size of one that is left out
+        self._shared: list[Any] = []
+
+    def shared(self, value: Any) -> Shared:
+        """One object, however often it is used."""
+        self._shared.append(value)
+        return Shared(len(self._shared) - 1)
 
     def tensor(self, dtype: DType, shape: Shape, data: bytes | None = None) -> Constructed:
         numel, key = math.prod(shape), str(len(self._storages))
@@ -60,7 +73,8 @@ class ArchiveWriter:
         return self.tensor(DType.f32, (), struct.pack("<f", value))
 
     def frame(self, value: Any, folder: str = "archive") -> ArchiveFrame:
-        members: dict[str, bytes | int] = {"data.pkl": write_pickle(value), "byteorder": b"little", "version": b"3\n"}
+        members: dict[str, bytes | int] = {"data.pkl": write_pickle(value, self._shared)}
+        members |= {"byteorder": b"little", "version": b"3\n"}
         members |= {f"data/{number}": storage for number, storage in enumerate(self._storages)}
         return _zip({f"{folder}/{name}": member for name, member in members.items()})
 

@@ -85,6 +85,9 @@ class Output:
     needs_order = False
     """Whether the parameters of that state must come in the order of the model's."""
 
+    side_folder = ""
+    """Where the config and the tokenizer go, with a `/` at its end."""
+
     @classmethod
     def with_state(cls, layout: LayoutIR, state: TrainerState) -> LayoutIR:
         """The layout to write, for a format that has more buffers or other dtypes. It may add to `state.lost`."""
@@ -139,6 +142,11 @@ class Checkpoint(AddressSpace):
 
         It is asked of every output folder, whatever format is written, so it must not match a user's own files.
         """
+        return []
+
+    @staticmethod
+    def trainer_files(names: Sequence[str]) -> list[str]:
+        """As `own_files`, for a trainer's format that an export may lie beside. Only the same format replaces them."""
         return []
 
     def __init__(self, path: Path, prefix: str | None) -> None:

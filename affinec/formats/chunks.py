@@ -53,6 +53,11 @@ class ByteRuns(NamedTuple):
     def nbytes(self) -> int:
         return int(self.bounds[-1])
 
+    def between(self, start: int, stop: int) -> ByteRuns:
+        """Those of a range of the tensor's bytes."""
+        address, length, _ = self.resolve(Reads(*ints([[start], [stop - start], [0]])))
+        return ByteRuns.of(address, length)
+
     def resolve(self, reads: Reads) -> Reads:
         """Turns ranges of the tensor's bytes into ranges of the files."""
         stop = reads.start + reads.length

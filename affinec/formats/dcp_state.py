@@ -81,11 +81,13 @@ class DcpStateReader:
         for name in (name for name in self._entries if name not in self.used and not _OF_A_RANK.search(name)):
             if not isinstance(value := self._read(name), Stored) or not value.shape:
                 values |= self._builder.plain_items({name: self._value(name)}, "")
+        if iteration := next(
+            (name for name in values if _ITERATION.fullmatch(name) and type(values[name]) is int), None
+        ):
+            state.iteration = values.pop(iteration)
         state.others = _nested({self._entries[name]: value for name, value in values.items()})
-        counts = (value for name, value in values.items() if _ITERATION.fullmatch(name) and type(value) is int)
-        state.iteration = next(counts, None)
-        found = (value for key, value in state.others.items() if _SCHEDULER.fullmatch(str(key)))
-        if isinstance(scheduler := next(found, None), dict):
+        keys = (key for key, value in state.others.items() if _SCHEDULER.fullmatch(str(key)) and type(value) is dict)
+        if scheduler := state.others.pop(next(keys, ""), None):
             # DCP saves nothing of a list of empty dicts, which `LambdaLR` has for functions that are objects.
             is_lambda = "base_lrs" in scheduler and all(map(_OF_ANY_SCHEDULER.fullmatch, map(str, scheduler)))
             state.scheduler = scheduler | ({"lr_lambdas": [None] * len(scheduler["base_lrs"])} if is_lambda else {})

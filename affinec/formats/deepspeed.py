@@ -3,6 +3,7 @@
 The model states name the parameters of each optimizer group, in order. Their f32 values are in the optimizer states,
 one file a rank, as flat partitions. Stages 1 and 2 lay a group's parameters end to end and cut the whole. Stage 3 pads
 and cuts each parameter, and lays a rank's parts end to end. Buffers and frozen parameters are in the model states.
+The optimizer's moments are flat partitions too, cut in the same way.
 """
 
 import math
@@ -21,13 +22,13 @@ from affinec.formats.base import Checkpoint
 from affinec.formats.chunks import ByteRuns
 from affinec.formats.inputs import Stored, counts
 from affinec.formats.pickles import reading, text_of
+from affinec.formats.state import StateBuilder, TrainerState, is_scalar, not_elementwise
 from affinec.formats.trainer_state import NOT_TENSORS, NOT_THE_MODEL
 from affinec.geometry.columns import Ints, bounds_of, ceildiv, ints
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Shape
-from affinec.lower.spaces import Reads
 
-_MODEL_STATES = "mp_rank_00_model_states.pt"
+MODEL_STATES = "mp_rank_00_model_states.pt"
 _OPTIMIZER_STATES = re.compile(r"((?:bf16_)?zero_pp_rank_)(\d+)(_?mp_rank_00_optim_states\.pt)")
 _STAGE_3_GROUPS, _GROUPS = "fp32_flat_groups", "single_partition_of_fp32_groups"
 
@@ -37,9 +38,15 @@ _UNSUPPORTED = {
     r".*mp_rank_0*[1-9]\d*_(model|optim)_states\.pt": "tensor or pipeline parallelism",
 }
 
+_DEEPSPEEDS_OWN = re.compile(
+    r"module|optimizer|lr_scheduler|global_steps|buffer_names|shared_params|(frozen_)?param_(shapes|fragments)|ds_.*|"
+    r"[dm]p_world_size|sparse_tensor_module_names|checkpoint_parallel_dimensions|universal_checkpoint_info"
+)
+"""Keys of the model states that a new checkpoint has its own values for. The others are counters and client state."""
 
-def _stage_3_model_states(rank: int) -> str:
-    return f"zero_pp_rank_{rank}_{_MODEL_STATES}"
+
+def stage_3_model_states(rank: int) -> str:
+    return f"zero_pp_rank_{rank}_{MODEL_STATES}"
 
 
 def _unsupported(folder: Path, feature: str) -> FormatError:
@@ -53,16 +60,27 @@ def _flat(saved: SavedTensor) -> SavedTensor:
     return saved
 
 
+def has_round_robin(model_states: Any) -> bool:
+    """It reorders a group's flat tensor, which DeepSpeed's code for universal checkpoints overlooks."""
+    return (model_states.get("ds_config") or {}).get("zero_optimization", {}).get("round_robin_gradients") is True
+
+
+def group_numbers(builder: StateBuilder, groups: list[Any], archive: Archive) -> dict[int, int]:
+    """Adds the groups, and returns that of each flat tensor. Stage 3 may cut a group into several."""
+    for group in groups:
+        builder.add_group(group, archive)
+    return {flat: number for number, group in enumerate(groups) for flat in group["params"]}
+
+
 class Zero(Checkpoint):
     """One rank that holds every tensor whole."""
 
-    joins_shards = True
+    joins_shards = keeps_order = True
 
     @staticmethod
     def detect(path: Path) -> bool:
         names = os.listdir(path) if path.is_dir() else []
-        is_universal = "zero" in names
-        return not is_universal and any(re.fullmatch(r".*mp_rank_\d+_(model|optim)_states\.pt", n) for n in names)
+        return any(re.fullmatch(r".*mp_rank_\d+_(model|optim)_states\.pt", n) for n in names)
 
     def __init__(self, path: Path, prefix: str | None) -> None:
         super().__init__(path, prefix)
@@ -70,13 +88,17 @@ class Zero(Checkpoint):
         for pattern, feature in _UNSUPPORTED.items():
             if any(re.fullmatch(pattern, name) for name in names):
                 raise _unsupported(path, feature)
-        self._stage_3 = any(re.fullmatch(r"zero_pp_rank_.*_model_states\.pt", name) for name in names)
-        self._model_states = path / (_stage_3_model_states(0) if self._stage_3 else _MODEL_STATES)
+        self._stage_3 = self._is_stage_3(names)
+        self._shapes: list[dict[str, Shape]] = []  # of the parameters in each flat tensor
+        self._model_states = path / (stage_3_model_states(0) if self._stage_3 else MODEL_STATES)
         self._optimizer_states = [match for name in names if (match := _OPTIMIZER_STATES.fullmatch(name))]
         with self._opened(self._model_states) as archive:
             found = self._tensors(archive)
             self.leave_out(NOT_THE_MODEL, (key for key in ("optimizer", "lr_scheduler") if archive.value.get(key)))
         self._buffers = {short: found[name] for short, name in self.select(list(found)).items()}
+
+    def _is_stage_3(self, names: list[str]) -> bool:
+        return any(re.fullmatch(r"zero_pp_rank_.*_model_states\.pt", name) for name in names)
 
     def buffers(self, rank: int) -> dict[str, Stored]:
         return dict(self._buffers) if rank == 0 else {}
@@ -134,14 +156,83 @@ class Zero(Checkpoint):
 
     def _trained(self, groups: list[Any], archive: Archive) -> dict[str, Stored]:
         """The tensors that are partitioned."""
-        shapes = [{text_of(name): checked_shape(size, DType.f64) for name, size in group.items()} for group in groups]
+        self._shapes = [{text_of(n): checked_shape(size, DType.f64) for n, size in group.items()} for group in groups]
+        masters, size = self._masters(archive)
+        frozen = archive.value.get("frozen_param_shapes") if self._stage_3 else None
+        return masters | dict(self._frozen(frozen or {}, size))
+
+    def _masters(self, archive: Archive) -> tuple[dict[str, Stored], int]:
+        """The trained weights in f32, and the number of ranks."""
         partitions, gaps = self._partitions()
-        if not self._stage_3:
-            by_group = zip(shapes, zip(*partitions, strict=True), gaps or [None] * len(shapes), strict=True)
-            return {name: stored for group in by_group for name, stored in self._cut_together(*group)}
-        trained = dict(self._cut_apart({name: shape for group in shapes for name, shape in group.items()}, partitions))
-        frozen = archive.value.get("frozen_param_shapes") or {}
-        return trained | dict(self._frozen(frozen, len(partitions)))
+        self._gaps = gaps or [None] * len(self._shapes)
+        if self._stage_3:
+            shapes = {name: shape for flat in self._shapes for name, shape in flat.items()}
+            return dict(self._cut_apart(shapes, partitions)), len(partitions)
+        by_group = zip(self._shapes, zip(*partitions, strict=True), self._gaps, strict=True)
+        return {name: stored for group in by_group for name, stored in self._cut_together(*group)}, len(partitions)
+
+    def read_state(self) -> TrainerState | None:
+        if not self._shapes:
+            raise FormatError(f"{self.path} was saved without ZeRO, and affinec reads the state of stages 1 to 3")
+        builder = StateBuilder("deepspeed", self.files, self.forms)
+        with self._opened(self._model_states) as archive:
+            state, saved = builder.state, archive.value
+            state.iteration = counts([saved["global_steps"]])[0]
+            others = {key: value for key, value in saved.items() if not _DEEPSPEEDS_OWN.fullmatch(str(key))}
+            state.others = builder.plain_items(
+                {k: value for k, value in others.items() if value is not None}, "", archive
+            )
+            if saved.get("lr_scheduler") is not None:
+                state.scheduler = builder.plain_items(saved["lr_scheduler"], "the scheduler's ", archive)
+                if (
+                    "last_batch_iteration" in state.scheduler
+                ):  # DeepSpeed's own schedulers count from -1, torch's from 0
+                    state.scheduler.setdefault("last_epoch", state.scheduler["last_batch_iteration"] + 1)
+            self._read_optimizer(builder)
+            config = saved.get("ds_config") or {}
+            if config.get("fp16", {}).get("enabled") is True:
+                state.lost["the loss scale"] = "it starts from the config's"
+            if not self._stage_3 and has_round_robin(saved):
+                state.lost["`round_robin_gradients`"] = "turn it off, or the universal loader misplaces the weights"
+            if config.get("optimizer", {}).get("params", {}).get("adam_w_mode") is False:
+                state.groups = [group | {"decoupled_weight_decay": False} for group in state.groups]
+        self.take_back(["optimizer", "lr_scheduler"])
+        return state
+
+    def _read_optimizer(self, builder: StateBuilder) -> None:
+        by_rank: list[list[dict[str, Any]]] = []  # for each flat tensor, its numbers and its partitions
+        for rank, match in enumerate(sorted(self._optimizer_states, key=lambda match: int(match[2]))):
+            with self._opened(self.path / match[0]) as archive:
+                saved = archive.value["optimizer_state_dict"]
+                saved = saved["optimizer_state_dict" if self._stage_3 else "base_optimizer_state"]
+                if not isinstance(saved, dict):
+                    raise _unsupported(self.path, "`elastic_checkpoint`, and so no parameter groups")
+                if rank == 0:
+                    groups = group_numbers(builder, saved["param_groups"], archive)
+                    steps = [builder.plain(group.get("step"), archive) for group in saved["param_groups"]]
+                by_rank.append([_flat_state(builder, saved["state"].get(flat, {}), archive) for flat in sorted(groups)])
+        for flat, (shapes, states) in enumerate(zip(self._shapes, zip(*by_rank, strict=True), strict=True)):
+            values: dict[str, dict[str, Any]] = {name: {} for name in shapes}
+            for key in {key: None for state in states for key in state}:
+                for name, value in self._of_each_parameter(flat, key, [state.get(key) for state in states]):
+                    values[name][key] = value
+            for name in shapes:
+                builder.add(name, groups[flat], values[name], step=steps[groups[flat]])
+
+    def _of_each_parameter(self, flat: int, key: str, by_rank: list[Any]) -> list[tuple[str, Any]]:
+        """What the ranks have under one key of a flat tensor's state, for each parameter in that."""
+        shapes = self._shapes[flat]
+        if not all(isinstance(each, SavedTensor) for each in by_rank):
+            if others := [rank for rank, each in enumerate(by_rank) if each != by_rank[0]]:
+                message = f"ranks 0 and {others[0]} of {self.path} disagree on the optimizer's `{key}`"
+                raise FormatError(message, help="check that the files are of one step")
+            return [(name, by_rank[0]) for name in shapes]
+        try:
+            if self._stage_3:
+                return list(self._cut_apart(shapes, [[part] for part in by_rank]))
+            return list(self._cut_together(shapes, tuple(by_rank), self._gaps[flat]))
+        except ValueError as fault:
+            raise not_elementwise(next(iter(shapes)), key, f"not as large as its group ({fault})") from None
 
     def _partitions(self) -> tuple[list[list[SavedTensor]], Any]:
         """Each rank's flat tensors, and the elements that stages 1 and 2 leave unused after each parameter."""
@@ -183,8 +274,8 @@ class Zero(Checkpoint):
             raise ValueError(f"a group has {sum(spans)} elements, but its partitions have {held}")
         group = ByteRuns.of(ints([p.address for p in partitions]), ints([p.numel * dtype.size for p in partitions]))
         for (name, shape), start, size in zip(shapes.items(), bounds_of(spans).tolist(), sizes, strict=False):
-            address, length, _ = group.resolve(Reads(*ints([[start], [size], [0]]) * dtype.size))
-            yield name, Stored(dtype, shape, self.chunked.add_runs(ByteRuns.of(address, length)), self.path)
+            runs = group.between(start * dtype.size, (start + size) * dtype.size)
+            yield name, Stored(dtype, shape, self.chunked.add_runs(runs), self.path)
 
     def _cut_apart(self, shapes: dict[str, Shape], partitions: list[list[SavedTensor]]) -> Iterator[tuple[str, Stored]]:
         """The parameters of stage 3. Every rank has the same flat tensors, and each of those has whole parts."""
@@ -207,7 +298,7 @@ class Zero(Checkpoint):
         """Stage 3 has a part of each frozen parameter in the model states of every rank."""
         parts: dict[str, list[SavedTensor]] = {text_of(name): [] for name in shapes}
         for rank in range(size if shapes else 0):
-            with self._opened(self.path / _stage_3_model_states(rank)) as archive:
+            with self._opened(self.path / stage_3_model_states(rank)) as archive:
                 for name, found in parts.items():
                     found.append(_flat(archive.tensor(archive.value["frozen_param_fragments"][name])))
         for name, found in parts.items():
@@ -221,6 +312,12 @@ class Zero(Checkpoint):
         numel, part = math.prod(shape), ceildiv(math.prod(shape), len(addresses))
         lengths = np.clip(numel - part * np.arange(len(addresses)), 0, part) * dtype.size
         return Stored(dtype, shape, self.chunked.add_runs(ByteRuns.of(addresses, lengths)), self.path)
+
+
+def _flat_state(builder: StateBuilder, saved: dict[str, Any], archive: Archive) -> dict[str, Any]:
+    values = {text_of(key): _flat(archive.tensor(each)) if is_tensor(each) else each for key, each in saved.items()}
+    small = (key for key, each in values.items() if isinstance(each, SavedTensor) and is_scalar(key, each.shape, (1,)))
+    return values | {key: builder.number(values[key]) for key in small}
 
 
 def _one_dtype(parts: tuple[SavedTensor, ...] | list[SavedTensor]) -> DType:

@@ -10,7 +10,7 @@ import reprlib
 import struct
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
@@ -57,6 +57,10 @@ class StandIn:
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
+
+    def __call__(self, *arguments: Any) -> StandIn:
+        """As of a `functools.partial`."""
+        return type(self)(*arguments)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """Items of a dict's subclass, which no reader needs."""
@@ -289,8 +293,9 @@ class Global(NamedTuple):
 class Constructed(NamedTuple):
     """For `write_pickle`: the result of a call."""
 
-    function: Global
+    function: Global | Constructed
     arguments: tuple[Any, ...]
+    state: Any = None  # that it is then given
 
 
 class Instance(NamedTuple):
@@ -312,17 +317,27 @@ class Persistent(NamedTuple):
     key: Any
 
 
-def write_pickle(value: Any) -> bytes:
+class Shared(NamedTuple):
+    """For `write_pickle`: one of its `shared` values, each of which is made only once."""
+
+    number: int
+
+
+def write_pickle(value: Any, shared: Sequence[Any] = ()) -> bytes:
     """Python's pickler imports every class that it names, and these are torch's. So this writes the opcodes itself."""
-    return pickle.PROTO + b"\2" + _opcodes(value) + pickle.STOP
+    first = (_opcodes(each) + pickle.LONG_BINPUT + struct.pack("<I", n) + pickle.POP for n, each in enumerate(shared))
+    return pickle.PROTO + b"\2" + b"".join(first) + _opcodes(value) + pickle.STOP
 
 
 def _opcodes(value: Any) -> bytes:
     match value:
         case Global(module, name):
             return pickle.GLOBAL + f"{module}\n{name}\n".encode()
-        case Constructed(function, arguments):
-            return _opcodes(function) + _opcodes(arguments) + pickle.REDUCE
+        case Constructed(function, arguments, state):
+            call = _opcodes(function) + _opcodes(arguments) + pickle.REDUCE
+            return call if state is None else call + _opcodes(state) + pickle.BUILD
+        case Shared(number):
+            return pickle.LONG_BINGET + struct.pack("<I", number)
         case Instance(kind, state):
             return _opcodes(kind) + pickle.EMPTY_TUPLE + pickle.NEWOBJ + _opcodes(state) + pickle.BUILD
         case Persistent(key):

@@ -10,6 +10,7 @@ from affinec.formats.dcp import DistributedCheckpoint
 from affinec.formats.dcp_output import METADATA
 from affinec.formats.dcp_safetensors import ShardedSafetensors
 from affinec.formats.deepspeed import Zero
+from affinec.formats.deepspeed_universal import Universal
 from affinec.formats.file_names import is_weights
 from affinec.formats.hub import fetch
 from affinec.formats.mp_rank import MpRank
@@ -24,12 +25,12 @@ from affinec.formats.verl import VerlFsdp
 from affinec.layouts.presets.preset import Preset, names_in
 
 FORMATS: list[type[Checkpoint]] = [
-    *(TorchDist, Torchtitan, DistributedCheckpoint, ShardedSafetensors, Zero, VerlFsdp, MpRank, TorchSave),
-    Safetensors,
+    *(TorchDist, Torchtitan, DistributedCheckpoint, ShardedSafetensors, Universal, Zero, VerlFsdp, MpRank),
+    *(TorchSave, Safetensors),
 ]
 """The first that detects a path reads it. Safetensors takes any single file, so it stays last."""
 
-_BEHIND_SAFETENSORS = (Zero, VerlFsdp, MpRank)
+_BEHIND_SAFETENSORS = (Universal, Zero, VerlFsdp, MpRank)
 """A model's safetensors among their files were exported from those, or written over them with `--force`."""
 
 

@@ -15,6 +15,8 @@ from affinec.errors import FormatError
 from affinec.files.model_config import ADAPTER_CONFIG, CONFIG
 from affinec.files.text import read_json, read_text
 from affinec.formats.dcp_output import METADATA
+from affinec.formats.deepspeed import Zero
+from affinec.formats.deepspeed_universal import Universal
 from affinec.formats.file_names import has_own_name, is_training_state, is_weights
 from affinec.formats.inputs import choices_error, inside
 from affinec.formats.lightning import SUFFIX, latest_saves
@@ -86,7 +88,7 @@ class Search:
         if tracked := _tracked_step(folder):
             later = filter(self._weights_in, _steps_after(tracked, folder))
             # A tracker orders all that its own trainer saved, under any names.
-            foreign = [each for each in unnumbered if self._format_in(each) != self._format_in(tracked)]
+            foreign = [each for each in unnumbered if not self._has_format_of(each, tracked)]
             return [tracked, *later, *foreign]
         if latest := _highest_steps(folder) + latest_saves(folder):
             return latest + unnumbered
@@ -140,8 +142,10 @@ class Search:
                 return found
         return None
 
-    def _format_in(self, path: Path) -> object:
-        return self._format_of(self._weights_in(path) or path)
+    def _has_format_of(self, path: Path, tracked: Path) -> bool:
+        """A universal checkpoint counts as ZeRO's, as it was made of one of those steps."""
+        own, theirs = (self._format_of(self._weights_in(each) or each) for each in (path, tracked))
+        return own is theirs or (own, theirs) == (Universal, Zero)
 
 
 def _may_be_trained(folders: list[Path]) -> list[Path]:
@@ -202,7 +206,10 @@ def _steps_after(step: Path, folder: Path) -> list[Path]:
 
 def _tracked_step(folder: Path) -> Path | None:
     """The step that the trainer recorded as its last whole one."""
-    tracker = next((folder / name for name in (_ITERATION, _LATEST) if os.path.lexists(folder / name)), None)
+    tracker = next(
+        (folder / name for name in (_ITERATION, _LATEST, f"{_LATEST}_universal") if os.path.lexists(folder / name)),
+        None,
+    )
     if tracker is None or tracker.is_dir():  # a link, as some trainers keep
         return tracker
     if text := tracker.is_file() and read_text(tracker, FormatError).strip():

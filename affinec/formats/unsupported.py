@@ -18,7 +18,6 @@ _FORMATS = (
     (("*.npz", "*.npy"), "a NumPy file", _SAVE_AGAIN),
     (("__[0-9]*.metadata",), "a DCP checkpoint with one metadata file a rank", "save it with use_collectives=True"),
     (("consolidated.[0-9]*.pth",), "a Llama in Meta's own files", "convert its Hugging Face release"),
-    (("zero/*/fp32.pt",), "a DeepSpeed universal checkpoint", "convert the ZeRO checkpoint that it was made from"),
     (("*/.zarray",), "a zarr checkpoint of Megatron's", "load it in Megatron, and save it as torch_dist"),
 )
 

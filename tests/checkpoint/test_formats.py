@@ -149,7 +149,6 @@ def test_the_config_is_the_nearest_of_the_run_that_is_a_model_s(tmp_path):
         ("model.gguf", "a GGUF model"),
         ("flax_model.msgpack", "a Flax model"),
         ("__0.metadata __0_0.distcp", "one metadata file a rank"),
-        ("zero/w/fp32.pt mp_rank_00_model_states.pt", "a DeepSpeed universal checkpoint"),
         ("metadata.json embedding/.zarray", "a zarr checkpoint"),
         ("mp_rank_00_model_states.pt mp_rank_01_model_states.pt", "with tensor or pipeline parallelism"),
         ("mp_rank_00_model_states.pt layer_0_expert_1_mp_rank_00_model_states.pt", "with expert parallelism"),
@@ -217,7 +216,7 @@ def test_a_model_comes_back_from_each_format_that_is_written(tmp_path, converted
 
 def test_a_mistyped_target_lists_the_formats_too(tmp_path):
     assert "did you mean `torch_dist`" in run("convert", tmp_path, tmp_path / "out", "--to", "torch-dist")
-    assert "dcp, fsdp, hf" in run("convert", tmp_path, tmp_path / "out", "--to", "gguf")
+    assert "dcp, deepspeed, fsdp, hf" in run("convert", tmp_path, tmp_path / "out", "--to", "gguf")
 
 
 def test_a_hub_name_downloads_one_form_of_the_weights(tmp_path, converted, monkeypatch):

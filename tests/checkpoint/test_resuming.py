@@ -1,7 +1,12 @@
 """A trainer's state, in one process. tests/frameworks/test_resuming.py changes the sizes of real trainers."""
 
+import argparse
+import collections
+import copy
+import shutil
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -11,6 +16,7 @@ import affinec
 from affinec import AffinecError, FormatError, InvalidMapError
 from affinec.api.optimizers import describe_optimizer
 from affinec.formats.registry import open_checkpoint
+from tests.checkpoint.imitations import save_zero
 from tests.checkpoint.models import assert_equal, dcp_folder
 from tests.checkpoint.support import run, snapshot
 from tests.checkpoint.training import CONFIGS, new_model, new_scheduler, train, two_groups
@@ -251,3 +257,97 @@ def test_a_live_optimizer_is_described_as_its_checkpoint_is(tmp_path):
     assert (state.groups, state.parameters) == (stored.groups, stored.parameters)
     assert tensors.keys() == {name for name, _ in stored.addresses}
     assert tensors["model.norm.weight:exp_avg"] is optimizer.state[model.model.norm.weight]["exp_avg"]
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("experts")
+    return folder, saved_run(folder, "moe")
+
+
+@pytest.mark.parametrize("to", ["deepspeed", "verl:dp=4", "verl"])
+def test_a_trainers_files_are_read_back_whole(tmp_path, experts, to):
+    """With 4 ranks, one has no row of the 3 experts."""
+    affinec.convert(experts[0], tmp_path / "new", to, optimizer=True)
+    model = new_model("moe", blank=True)
+    progress = affinec.load_into(tmp_path / "new", model, optimizer=(optimizer := two_groups(model)))
+    assert_same_run((model, optimizer), experts[1])
+    assert (progress.iteration, progress.scheduler["last_epoch"]) == (2, 2)
+
+
+@pytest.mark.parametrize(("old", "new"), [("verl:dp=3", "verl:dp=2"), ("deepspeed", "deepspeed")])
+def test_force_leaves_nothing_of_the_earlier_run(tmp_path, experts, old, new):
+    saved_run(tmp_path / "run")
+    affinec.convert(experts[0], tmp_path / "out", old, optimizer=True)
+    for name in ("out", "fresh"):
+        affinec.convert(tmp_path / "run", tmp_path / name, new, optimizer=True, force=True)
+    out, fresh = (
+        {p.relative_to(f): p.read_bytes() for p in f.rglob("*") if p.is_file()}
+        for f in (tmp_path / "out", tmp_path / "fresh")
+    )
+    assert out == fresh
+
+
+def test_zero_needs_one_step_count(tmp_path, experts):
+    weights, state = copy.deepcopy(get_state_dict(*experts[1]))
+    state["state"]["model.norm.weight"]["step"] += 1
+    dcp_folder(tmp_path / "run", CONFIGS["moe"], {"model": weights, "optim": state})
+    with pytest.raises(FormatError, match=r"`model\.norm\.weight` has group 1, step 3"):
+        affinec.convert(tmp_path / "run", tmp_path / "new", "deepspeed", optimizer=True)
+
+
+def test_a_universal_step_beside_zeros_own_does_not_hide_it(tmp_path, experts):
+    save_zero(tmp_path / "global_step2", {"w": torch.ones(4)}, stage=2)
+    affinec.convert(experts[0], tmp_path / "global_step2_universal", "deepspeed", optimizer=True)
+    (tmp_path / "latest_universal").write_text("global_step2_universal")
+    assert open_checkpoint(tmp_path).path.name == "global_step2_universal"
+    (tmp_path / "latest").write_text("global_step2")
+    assert open_checkpoint(tmp_path).path.name == "global_step2"
+
+
+def test_verl_needs_the_order_of_the_parameters(tmp_path, experts):
+    shutil.copytree(experts[0], tmp_path / "run", ignore=shutil.ignore_patterns("config.json"))
+    with pytest.raises(FormatError, match="goes by the order of the parameters"):
+        affinec.convert(tmp_path / "run", tmp_path / "new", "verl:dp=2", optimizer=True)
+
+
+@pytest.mark.parametrize(
+    ("groups_of", "message"),
+    [
+        (
+            lambda each: [each[::-1]],
+            r"position 0 of group 0 is \[16\], where the model has `model.embed_tokens.weight`",
+        ),
+        (lambda each: [each[:10], each[10:]], "the shapes do not show which 10 of the parameters group 0 has"),
+        (lambda each: [each[:1] + each[2:]], "the shapes do not show which 19"),
+    ],
+)
+def test_positions_that_the_shapes_do_not_prove_are_refused(tmp_path, groups_of, message):
+    model = new_model("tied")
+    optimizer = torch.optim.AdamW([{"params": group} for group in groups_of(list(model.parameters()))])
+    train(model, optimizer, [0])
+    torch.save(model.state_dict(), tmp_path / "model_world_size_1_rank_0.pt")
+    torch.save(optimizer.state_dict(), tmp_path / "optim_world_size_1_rank_0.pt")
+    with pytest.raises(FormatError, match=message):
+        affinec.convert(tmp_path, tmp_path / "new", "dcp", optimizer=True)
+
+
+def test_a_scheduler_travels_as_plain_data(tmp_path, capsys):
+    model = new_model("tied")
+    train(model, optimizer := torch.optim.AdamW(model.parameters(), np.float64(0.5)), [0])
+    scheduler = {"milestones": collections.Counter([3]), "last_epoch": torch.tensor(1), "shape": argparse.Namespace()}
+    (step := tmp_path / "global_step_9" / "actor").mkdir(parents=True)
+    for kind, value in (
+        ("model", model.state_dict()),
+        ("optim", optimizer.state_dict()),
+        ("extra_state", {"lr_scheduler": scheduler}),
+    ):
+        torch.save(value, step / f"{kind}_world_size_1_rank_0.pt")
+    affinec.convert(step, tmp_path / "new", "dcp", optimizer=True)
+    assert "the scheduler's `shape`; it is not plain data" in capsys.readouterr().err
+    state = open_checkpoint(tmp_path / "new").read_state()
+    assert (state.scheduler, state.iteration, state.groups[0]["lr"]) == (
+        {"milestones": {3: 1}, "last_epoch": 1},
+        9,
+        0.5,
+    )

@@ -15,6 +15,7 @@ from affinec.files.text import read_json
 from affinec.formats.adapter_files import adapter_beside
 from affinec.formats.base import Checkpoint, OutputOptions
 from affinec.formats.file_names import LOADERS_STEMS, has_own_name, stem_of
+from affinec.formats.registry import outputs
 from affinec.formats.safetensors import ADAPTER_FILES, HF_FILE, HF_INDEX, Safetensors
 from affinec.formats.side_files import HEADER_METADATA, find_side_files
 from affinec.ir.layout import MAX_BYTES, LayoutIR
@@ -71,7 +72,11 @@ def output_contents(
     if options.file_names == "hf":
         part_bytes = options.part_bytes if stem in _IN_PARTS and not unindexed else MAX_BYTES
         options = options._replace(stem=stem, part_bytes=part_bytes, always_index=has_side_weights and not unindexed)
-    return OutputContents(options, copied, written)
+    folder, stay = outputs()[options.file_names].side_folder, {*checkpoint.side_weights, ADAPTER_CONFIG}
+    places = {name: name if name in stay else folder + name for name in [*copied, *written]}
+    return OutputContents(
+        options, {places[n]: path for n, path in copied.items()}, {places[n]: data for n, data in written.items()}
+    )
 
 
 def _configs(weights: Weights, target: LayoutIR, names_buffers: bool, files: dict[str, Path]) -> dict[str, bytes]:

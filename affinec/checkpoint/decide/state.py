@@ -33,7 +33,8 @@ def state_output(weights: Weights, target: LayoutIR, format: str) -> tuple[Layou
     state, output, contents = weights.checkpoint.state, outputs()[format], dict[str, dict[str, None]]()
     if state is None:
         return weights.layout, target, None
-    for buffer in in_model_order(weights, target).buffers if output.needs_order else target.buffers:
+    target = in_model_order(weights, target) if output.needs_order else target
+    for buffer in target.buffers:
         contents.setdefault(buffer.name, {}).update(dict.fromkeys(part.tensor for part in buffer.parts))
     source, parameters = carry_state(weights.checkpoint, weights.layout, contents, tied_buffers(weights, target))
     steps = (int(each.scalars["step"]) for each in parameters.values() if "step" in each.scalars)
@@ -44,7 +45,10 @@ def state_output(weights: Weights, target: LayoutIR, format: str) -> tuple[Layou
     if state.scheduler is None:
         carried.lost["a scheduler"] = "the input has none, so one starts from its first step"
     if state.others and state.trainer != format:
-        carried.lost[some(list(state.others))], carried.others = f"`{format}` has no place for such values", {}
+        carried.lost[some(list(map(str, state.others)))], carried.others = (
+            f"`{format}` has no place for such values",
+            {},
+        )
     return source, output.with_state(with_roles(target, parameters), carried), carried
 
 

@@ -47,13 +47,13 @@ def _needs(path: Path, folder: Path) -> bool:
 
 def _keep(entry: Path, copy: Path, fates: Mapping[Path, Fate]) -> None:
     """Puts a file, a link or a folder at `copy` too, unless its fate is another. Doing it again changes nothing."""
+    if (fate := fates.get(entry)) == Fate.DELETED:
+        return
     if entry.is_dir() and not entry.is_symlink():
         copy.mkdir(exist_ok=True)
         for child in entry.iterdir():
             _keep(child, copy / child.name, fates)
         system.flush(copy)
-    elif (fate := fates.get(entry)) == Fate.DELETED:
-        return
     elif fate == Fate.SET_ASIDE or (os.path.lexists(copy) and not _same(entry, copy)):
         _keep(entry, copy.with_name(f"{copy.name}.old"), {})
     elif not os.path.lexists(copy):
@@ -140,7 +140,11 @@ class Destination:
             self._clear()
 
     def create(self, name: str, size: int) -> FileWriter:
-        return FileWriter(inside(self.draft, name, self.path), size, self.path / name)
+        path = inside(self.draft, name, self.path)
+        with writing(self.path / name):
+            for folder in reversed(Path(name).parents[:-1]):  # never the draft, which a failure may have removed
+                (self.draft / folder).mkdir(exist_ok=True)
+        return FileWriter(path, size, self.path / name)
 
     def _lock(self) -> int:
         if self._work.is_symlink():
@@ -185,7 +189,8 @@ class Destination:
 
     def publish(self) -> None:
         with writing(self.path):
-            system.flush(self.draft)
+            for folder in {Path(), *(folder for name in self._names for folder in Path(name).parents)}:
+                system.flush(self.draft / folder)
             self._check_replaceable()
             if os.path.lexists(self._real):
                 self._replace()

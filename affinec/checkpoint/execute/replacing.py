@@ -31,10 +31,17 @@ def fates_in(folder: Path, new: Collection[str]) -> dict[str, Fate]:
     # A loader would mix these with the new files.
     misleading = superseded(names, new) | {ADAPTER_CONFIG} | ({CONFIG} if ADAPTER_FILE in new else set())
     fates = dict.fromkeys(misleading.difference(new), Fate.SET_ASIDE)
-    if weights := _own_weights(folder):  # with none beside it, even a `config.json` is the user's own
+    if weights := _own_weights(folder) | _of_the_same_trainer(
+        folder, new
+    ):  # with none beside it, even a `config.json` is the user's own
         replaced = (name for name in new if is_weights(name) or is_model_file(name) or is_model_file(Path(name).name))
         fates |= dict.fromkeys([*weights, *replaced, HEADER_METADATA], Fate.DELETED)
     return fates
+
+
+def _of_the_same_trainer(folder: Path, new: Collection[str]) -> set[str]:
+    names, new_names = os.listdir(folder), list({Path(name).parts[0] for name in new})
+    return {name for each in registry.FORMATS if each.trainer_files(new_names) for name in each.trainer_files(names)}
 
 
 def _own_weights(folder: Path) -> set[str]:
