@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from affinec.api.loading import load_into
     from affinec.api.program import Program, compile, schedule_transfers
     from affinec.api.report import Report, inspect
+    from affinec.api.save.command import save
     from affinec.api.state_dicts import prepare_state_dicts
     from affinec.cluster.group import connect
     from affinec.integrations.sglang.connect import connect_sglang
@@ -61,6 +62,7 @@ _HOMES = {
     "prepare": "runtime.transfer",
     "prepare_state_dicts": "api.state_dicts",
     "run_local": "runtime.local",
+    "save": "api.save.command",
     "schedule_transfers": "api.program",
 }
 

@@ -11,7 +11,7 @@ from affinec.checkpoint.decide.weights import Choices
 from affinec.checkpoint.execute.destination import Destination
 from affinec.checkpoint.execute.workers import memory_beside_caller
 from affinec.errors import expect, option
-from affinec.formats.base import PART_BYTES, OutputOptions
+from affinec.formats.base import PART_BYTES, Output, OutputOptions
 from affinec.formats.registry import outputs, resolve_target
 from affinec.formats.safetensors import Safetensors
 from affinec.ir.dtypes import DType
@@ -54,11 +54,35 @@ def convert(
     With `local=False` all processes that torchrun started must call it. They share the work, and all but the first
     get None.
     """
+    choices = Choices(None, keep_dtype, ignore, allow_mismatch, allow_unscaled=allow_unscaled, base_only=base_only)
+    request = request_of(to, optimizer, spec, dtype, quantize, choices, file_names, max_file_size)
+    request = request._replace(memory=memory_beside_caller() if memory is None else bytes_of(memory), alone=local)
+    input = Input.of(source, prefix, from_, spec, params, config, adapter, optimizer)
+    destination = Destination(out, force)
+    output = conversion.convert(input, destination, request)
+    return converted(output, destination) if output else None
+
+
+def converted(output: Output, destination: Destination) -> Converted:
+    files = output.files
+    return Converted([destination.path / file.name for file in files], sum(file.data_bytes for file in files))
+
+
+def request_of(
+    to: str | None,
+    optimizer: bool,
+    spec: PathText | None,
+    dtype: object,
+    quantize: str | None,
+    choices: Choices,
+    file_names: str | None,
+    max_file_size: int | str | None,
+) -> conversion.Request:
+    """Checks the keywords that say what to write. `choices` are as the user gave them."""
     if (spec is None) == (to is None):
         raise OptionError(f"give either {option('spec')} or {option('to')}")
     expect("`to`", to, str | None, "a string such as 'vllm:tp=4'")
     expect("`optimizer`", optimizer, bool, "True or False")
-    input = Input.of(source, prefix, from_, spec, params, config, adapter, optimizer)
     preset, usual_names = (Preset("hf"), "rank") if to is None else resolve_target(to, optimizer)
     preset, names = preset.with_dtype(dtype), file_names or usual_names
     if quantize is not None:
@@ -73,27 +97,14 @@ def convert(
 
     layout, cast = without_dtype(preset)
     part_bytes = PART_BYTES if max_file_size is None else bytes_of(max_file_size)
-    to_safetensors = names in Safetensors.outputs
-    request = conversion.Request(
-        None if to is None else replace(layout, as_typed=to),
-        Choices(
-            cast,
-            patterns("keep_dtype", keep_dtype),
-            patterns("ignore", ignore),
-            allow_mismatch=allow_mismatch,
-            to_safetensors=to_safetensors,
-            allow_unscaled=allow_unscaled,
-            base_only=base_only,
-        ),
-        OutputOptions(names, part_bytes, to and str(preset)),
-        memory_beside_caller() if memory is None else bytes_of(memory),
-        alone=local,
+    choices = choices._replace(
+        dtype=cast,
+        keep_dtype=patterns("keep_dtype", choices.keep_dtype),
+        ignore=patterns("ignore", choices.ignore),
+        to_safetensors=names in Safetensors.outputs,
     )
-    destination = Destination(out, force)
-    if (output := conversion.convert(input, destination, request)) is None:
-        return None
-    files = output.files
-    return Converted([destination.path / file.name for file in files], sum(file.data_bytes for file in files))
+    options = OutputOptions(names, part_bytes, to and str(preset))
+    return conversion.Request(None if to is None else replace(layout, as_typed=to), choices, options)
 
 
 def _quantizing(preset: Preset, method: object, to: str | None) -> Preset:

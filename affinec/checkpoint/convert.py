@@ -1,9 +1,11 @@
 """Rewrites a checkpoint in another layout: check everything, stream the files, and publish them."""
 
+from __future__ import annotations
+
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
@@ -16,7 +18,7 @@ from affinec.checkpoint.decide.adapters import AdapterUse, with_adapter_applied
 from affinec.checkpoint.decide.advice import advise_on_output
 from affinec.checkpoint.decide.checks import check_output, check_spec_buffers
 from affinec.checkpoint.decide.conversion import read_weights
-from affinec.checkpoint.decide.layouts import Input
+from affinec.checkpoint.decide.layouts import Input, Opened
 from affinec.checkpoint.decide.output_files import output_contents
 from affinec.checkpoint.decide.state import state_output
 from affinec.checkpoint.decide.ties import tied_buffers
@@ -26,8 +28,8 @@ from affinec.checkpoint.execute.executor import fill
 from affinec.checkpoint.execute.overflow import OverflowGuard
 from affinec.checkpoint.execute.replicas import describe_conflicts, differing, readers_of_replicas
 from affinec.checkpoint.execute.scales import ScaledLowering
-from affinec.checkpoint.execute.workers import Workers, share_memory
-from affinec.checkpoint.execute.writer import FileWriter, OutputFiles
+from affinec.checkpoint.execute.workers import DEFAULT_MEMORY, Workers, share_memory
+from affinec.checkpoint.execute.writer import FileWriter, OutputFiles, dealt
 from affinec.cluster.agreement import ALONE, all_or_none, connected
 from affinec.cluster.control import Control
 from affinec.cluster.launch import torchrun_group, torchrun_rank
@@ -55,8 +57,8 @@ class Request(NamedTuple):
     to: Preset | None  # with no dtype; None if the input has a spec, which gives the target
     choices: Choices
     options: OutputOptions
-    memory: int
-    alone: bool  # even under torchrun
+    memory: int = DEFAULT_MEMORY
+    alone: bool = True  # even under torchrun
 
     @property
     def casts(self) -> bool:
@@ -74,26 +76,24 @@ def convert(input: Input, destination: Destination, request: Request) -> Output 
         with all_or_none(control):
             opened = input.open()
             destination.check(filter(None, [input.path, input.spec, input.config_path, input.adapter]))
-            with input.naming_config(opened.checkpoint), one_child():
-                use = AdapterUse(request.memory, request.options.file_names, casts=request.casts)
-                opened = with_adapter_applied(opened, input, request.choices.base_only, use)
-                weights, target = read_weights(opened, request.to, request.choices, request.memory)
-            if request.to is not None:
-                weights = check_output(weights, target, request.choices)
-            elif request.options.file_names == "hf" and target.size == 1:
-                weights = check_spec_buffers(weights, target, request.choices)
-            weights = advise_on_output(weights, request.options.file_names, request.to)
-            conversion = Conversion(weights, target, request.options, input.config_path, request.choices)
+            conversion = decide(opened, input, request)
         if control.process == 0:
-            note_limits(weights.checkpoint, request.memory)
-            for text in weights.notes:
-                note(text)
-            for text in weights.warnings:
-                warn(text)
-            for what, instead in state.lost.items() if (state := conversion.output.options.state) else ():
-                note(f"not carried over: {what}; {instead}")
+            conversion.report(request.memory)
         conversion.run(destination, control, *share_memory(request.memory))
         return conversion.output if control.process == 0 else None
+
+
+def decide(opened: Opened, input: Input, request: Request) -> Conversion:
+    with input.naming_config(opened.checkpoint), one_child():
+        use = AdapterUse(request.memory, request.options.file_names, casts=request.casts)
+        opened = with_adapter_applied(opened, input, request.choices.base_only, use)
+        weights, target = read_weights(opened, request.to, request.choices, request.memory)
+    if request.to is not None:
+        weights = check_output(weights, target, request.choices)
+    elif request.options.file_names == "hf" and target.size == 1:
+        weights = check_spec_buffers(weights, target, request.choices)
+    weights = advise_on_output(weights, request.options.file_names, request.to)
+    return Conversion(weights, target, request.options, input.config_path, request.choices)
 
 
 class Conversion:
@@ -102,15 +102,14 @@ class Conversion:
     def __init__(
         self, weights: Weights, target: LayoutIR, options: OutputOptions, config_path: Path | None, choices: Choices
     ) -> None:
+        self.weights = weights
         self._checkpoint = checkpoint = weights.checkpoint
         source, whole, state = state_output(weights, target, options.file_names)
-        self._plan, self._choices = plan_transfers(source, whole), choices
+        self.plan, self._choices = plan_transfers(source, whole), choices
         options, copied, self._written = output_contents(weights, target, options, config_path, choices.base_only)
         unpublished = {name: each for name, each in checkpoint.unpublished.items() if name not in weights.left_behind}
         options = options._replace(tied=tied_buffers(weights, target), unpublished=unpublished, state=state)
         self.output = outputs()[options.file_names](whole, options)
-        self._files = OutputFiles(self.output)
-        self._lowering = ScaledLowering(self._plan, checkpoint, self._files, LoadCopier())
 
         self._copied = {name: checkpoint.files.add(path) for name, path in copied.items()}
         # In order: what makes the folder look complete comes last.
@@ -118,10 +117,23 @@ class Conversion:
         for name in [*self._written, *(file.name for file in self.output.files)]:
             self._copied.pop(name, None)
 
+    def report(self, memory: int) -> None:
+        note_limits(self._checkpoint, memory)
+        for text in self.weights.notes:
+            note(text)
+        for text in self.weights.warnings:
+            warn(text)
+        for what, instead in state.lost.items() if (state := self.output.options.state) else ():
+            note(f"not carried over: {what}; {instead}")
+
     def run(self, destination: Destination, control: Control, threads: int, window: int) -> None:
-        """Process 0 makes the partial folder, each process fills its files, and process 0 publishes them."""
-        self._check_same_everywhere(control)
+        """Reads the checkpoint's files."""
+        self.check_same_everywhere(control)
         self._compare_replicas(control, threads, window)
+        self.write(destination, control, partial(self._fill_share, destination, control, threads, window))
+
+    def write(self, destination: Destination, control: Control, fill_share: Callable[[], None]) -> None:
+        """Process 0 makes the partial folder, each process fills its share of the files, and process 0 publishes."""
         with ExitStack() as stack:
             with all_or_none(control):
                 if control.process == 0:
@@ -129,14 +141,15 @@ class Conversion:
                     names = [*(file.name for file in self.output.files), *self._copied, *self._written]
                     stack.enter_context(destination.building(sum(file.size for file in self.output.files), names))
             # Not under `all_or_none`, where the others would hear of a failure only after all their own work.
-            with control.busy():
-                self._fill_share(destination, control, threads, window)
+            if not destination.draft.is_dir():
+                raise _unshared(destination, control.process)
+            fill_share()
             control.agree()
             with all_or_none(control):
                 if control.process == 0:
                     self._finish(destination)
 
-    def _check_same_everywhere(self, control: Control) -> None:
+    def check_same_everywhere(self, control: Control) -> None:
         sizes = repr([(file.name, file.size) for file in self.output.files]).encode()
         digests = control.agree(hashlib.sha256(b"".join([sizes, *self._written.values()])).hexdigest())
         with all_or_none(control):
@@ -145,7 +158,7 @@ class Conversion:
 
     def _compare_replicas(self, control: Control, threads: int, window: int) -> None:
         """Only one replica is converted, so the others must be the same. Each process compares a share."""
-        readers, share = readers_of_replicas(self._plan), slice(control.process, None, control.size)
+        readers, share = readers_of_replicas(self.plan), slice(control.process, None, control.size)
         total = sum(reader.nbytes for reader in readers) // control.size
         shown = bool(readers) and control.process == 0
         with all_or_none(control), progress_bar("comparing replicas", total, shown) as progress:
@@ -160,11 +173,11 @@ class Conversion:
             warn(f"{describe_conflicts(found)}\nof each two, the first is taken")
 
     def _fill_share(self, destination: Destination, control: Control, threads: int, window: int) -> None:
-        if not destination.draft.is_dir():
-            raise _unshared(destination, control.process)
+        files = OutputFiles(self.output)
         groups = list(_groups(self.output.files, control, window))
         total = sum(self.output.files[number].data_bytes for group in groups for number in group)
-        with progress_bar("converting", total, wanted=control.process == 0) as progress:
+        with control.busy(), progress_bar("converting", total, wanted=control.process == 0) as progress:
+            lowering = ScaledLowering(self.plan, self._checkpoint, files, LoadCopier())
 
             def tick(done: int) -> None:
                 control.tick()  # raises if another process has failed
@@ -172,13 +185,13 @@ class Conversion:
 
             help = f"choose a wider dtype, or leave the tensor as it is with {option('keep_dtype')}"
             narrows = self._choices.dtype is not None or self._checkpoint.merged_adapter
-            guard = OverflowGuard(LoadCopier(), self._plan.tensors, help) if narrows else None
+            guard = OverflowGuard(LoadCopier(), self.plan.tensors, help) if narrows else None
             workers = Workers(self._checkpoint, threads, window, tick, guard)
             for group in groups:
-                shards = np.concatenate([self._files.shards[number] for number in group])
-                with self._files.creating(group, destination.create, window) as writers:
-                    for assignments in self._lowering.assignments(shards, self.output.order, workers):
-                        fill(assignments, self._files, workers)
+                shards = np.concatenate([files.shards[number] for number in group])
+                with files.creating(group, destination.create, window) as writers:
+                    for assignments in lowering.assignments(shards, self.output.order, workers):
+                        fill(assignments, files, workers)
                     workers.run(partial(self._seal, self.output.files[number], writers[number]) for number in group)
         self._checkpoint.files.check_unchanged()
         if guard and (text := guard.underflows()):
@@ -219,12 +232,7 @@ def _groups(files: list[OutputFile], control: Control, window: int) -> Iterator[
 
     A file has one writer, because network file systems do not promise to merge the writes of several hosts.
     """
-    numbers = sorted(range(len(files)), key=lambda number: files[number].part)
-    total = sum(file.size for file in files)
-    ends = itertools.accumulate(files[number].size for number in numbers)
-    # Lay the files end to end and give each process an equal stretch. A file goes where its middle is.
-    middles = {number: end - files[number].size // 2 - 1 for number, end in zip(numbers, ends, strict=True)}
-    mine = [number for number in numbers if middles[number] * control.size // total == control.process]
+    mine = [number for number, process in dealt(files, control.size).items() if process == control.process]
     size = max(2, min(_MAX_GROUP, window // _MIN_WIDTH))
     for _, same_part in itertools.groupby(mine, lambda number: files[number].part):
         while group := list(itertools.islice(same_part, size)):

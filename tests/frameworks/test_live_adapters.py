@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import affinec
 from affinec.runtime.stages import merges
+from tests.checkpoint.training import train
 from tests.frameworks.adapters import (
     CASES,
     adapted,
@@ -58,6 +60,43 @@ def test_a_merged_weight_is_rounded_once_whatever_the_dtypes():
     in_f32 = sent(model, blank("plain"))
     assert_within_one_place(in_f32.state_dict(), merged_in_f64(model))
     assert_same_bits(sent(model, blank("plain", torch.float16)), in_f32.half())
+
+
+@pytest.mark.parametrize("case", ["embedding and head", "transposed DoRA", "experts"])
+def test_a_saved_model_is_the_one_that_convert_merges(case, tmp_path):
+    base_of(CASES[case][0]).bfloat16().save_pretrained(tmp_path / "base")
+    (model := trained(case, torch.bfloat16)).save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    for dtype in (None, "f32"):
+        (file,) = affinec.save(model, tmp_path / "saved", to="hf", dtype=dtype, memory=1 << 15, force=True).files
+        affinec.convert(
+            tmp_path / "base", tmp_path / "out", "hf", adapter=tmp_path / "adapter", dtype=dtype, force=True
+        )
+        assert_same_bits(load_file(file), load_file(tmp_path / "out" / file.name))
+        assert (tmp_path / "saved/config.json").read_text() == (tmp_path / "out/config.json").read_text()
+
+
+def test_saving_takes_the_active_adapter_and_refuses_one_that_is_merged(tmp_path):
+    (model := trained("plain")).add_adapter("other", lora(r=2, init_lora_weights=False))
+    model.set_adapter("other")
+    affinec.save(model, tmp_path / "adapter", to="adapter")
+    assert_same_logits(peft.PeftModel.from_pretrained(base_of("llama"), tmp_path / "adapter"), model)
+    (injected := base_of("llama")).add_adapter(lora(init_lora_weights=False))
+    affinec.save(injected, tmp_path / "adapter", to="adapter", force=True)
+    assert_same_logits(peft.PeftModel.from_pretrained(base_of("llama"), tmp_path / "adapter"), injected)
+    model.merge_adapter()
+    with pytest.raises(affinec.InvalidMapError, match="is merged into the base weights"):
+        affinec.save(model, tmp_path / "base", to="hf", base_only=True)
+
+
+def test_a_run_with_an_adapter_is_saved_unmerged_and_goes_on(tmp_path):
+    models = trained("plain"), learn(trained("plain"), seed=9)
+    optimizers = [torch.optim.AdamW([each for each in model.parameters() if each.requires_grad]) for model in models]
+    train(models[0], optimizers[0], range(2))
+    affinec.save(models[0], tmp_path / "run", to="dcp", optimizer=optimizers[0])
+    affinec.load_into(tmp_path / "run", models[1], optimizer=optimizers[1])
+    for each in zip(models, optimizers, strict=True):
+        train(*each, [2])
+    assert_same_bits(*models)
 
 
 def test_a_convolution_takes_an_adapter():
@@ -295,6 +334,23 @@ def check_loading_into_shards(root):
         assert_same_bits(sent(source, blank("plain")), alone("plain", torch.float32))
 
 
+def check_saving(root):
+    """The processes write what `convert` makes of the trainers' own checkpoints."""
+    sources = {
+        "fsdp": fully_shard(trained("trained copies"), mesh=init_device_mesh("cpu", (3,))),
+        **{f"zero {stage}": with_deepspeed(trained("trained copies"), stage=stage) for stage in (2, 3)},
+    }
+    outputs = {"merged": {"to": "hf", "dtype": "bf16"}, "adapter": {"to": "adapter"}}
+    for output, keywords in (outputs | {"base": {"to": "hf", "base_only": True}}).items():
+        if dist.get_rank() == 0:
+            affinec.convert(root / "zero 3, whole", root / f"converted {output}", config=root / "base", **keywords)
+        for name, source in sources.items():
+            (file,) = affinec.save(source, root / f"{output} of {name}", **keywords).files
+            assert_same_bits(load_file(file), load_file(root / f"converted {output}" / file.name))
+    loaded = peft.PeftModel.from_pretrained(base_of("llama"), root / "adapter of zero 3")
+    assert_same_logits(loaded, trained("trained copies"))
+
+
 def sharded_checks(root):
     warnings.simplefilter("ignore")
     check_fsdp2(init_device_mesh("cpu", (3,)), CASES)
@@ -308,6 +364,7 @@ def sharded_checks(root):
     save_checkpoints_of_deepspeed_and_verl(root)
     dist.barrier()
     check_loading_into_shards(root)
+    check_saving(root)
     return True
 
 

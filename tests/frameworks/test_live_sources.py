@@ -12,7 +12,13 @@ from tests.layouts.presets.slicing import assert_same, sliced
 from tests.model.tiny_models import tiny
 
 
-def check_a_tied_model_under_fsdp1(rank):
+def assert_saves(source, wanted, folder, **keywords):
+    affinec.save(source, folder, to="hf", force=True, **keywords)
+    loaded = type(wanted).from_pretrained(folder)
+    torch.testing.assert_close(loaded.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+def check_a_tied_model_under_fsdp1(rank, folder):
     """FSDP1 copies the tied head, which must not become a tensor of its own."""
     model, shards = tiny("llama"), {}
     expected = sliced(
@@ -22,6 +28,7 @@ def check_a_tied_model_under_fsdp1(rank):
     with affinec.prepare_state_dicts(wrapped, shards, target_preset="vllm:tp=2") as transfer:
         transfer.run()
     assert_same({rank: shards}, {rank: expected[rank]})
+    assert_saves(wrapped, tiny("llama"), folder)
 
 
 def megatron_chunk(config, **options):
@@ -60,7 +67,7 @@ def check_megatron_with_overlap_param_gather():
     parallel_state.destroy_model_parallel()
 
 
-def check_megatron_with_virtual_stages(rank):
+def check_megatron_with_virtual_stages(rank, folder):
     from megatron.core import parallel_state
 
     sizes = {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
@@ -75,17 +82,18 @@ def check_megatron_with_virtual_stages(rank):
     with affinec.prepare_state_dicts(chunks, target, source_preset=preset) as transfer:
         transfer.run()
     torch.testing.assert_close(target.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert_saves(chunks, model, folder, from_=preset, config=model.config)
 
 
-def all_checks():
+def all_checks(folder):
     warnings.simplefilter("ignore")
     rank = dist.get_rank()
-    check_a_tied_model_under_fsdp1(rank)
+    check_a_tied_model_under_fsdp1(rank, folder)
     torch.cuda.current_device = lambda: "cpu"  # Megatron puts its buffers there
     check_megatron_with_overlap_param_gather()
-    check_megatron_with_virtual_stages(rank)
+    check_megatron_with_virtual_stages(rank, folder)
     return True
 
 
-def test_wrapped_models_on_2_processes():
-    assert launch(all_checks, 2) == [True] * 2
+def test_wrapped_models_on_2_processes(tmp_path):
+    assert launch(all_checks, 2, tmp_path / "out") == [True] * 2

@@ -122,7 +122,7 @@ def _stem(weights: Weights, recorded: str) -> str:
         return "model"
     if re.fullmatch(r"[\w-]+", recorded):
         return recorded
-    first = next(iter(checkpoint.files.by_path)).name
+    first = next(iter(checkpoint.files.by_path), checkpoint.path).name
     # A folder whose config is not for transformers is laid out for another loader, whatever name that reads.
     if config and checkpoint.path.is_dir() and has_own_name(first):
         return stem_of(first)

@@ -8,6 +8,7 @@ from affinec.checkpoint.decide.weights import Weights
 from affinec.checkpoint.execute.replicas import differing, readers_of_replicas
 from affinec.checkpoint.execute.workers import Workers
 from affinec.formats.base import Checkpoint
+from affinec.formats.live import LiveCheckpoint
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.dsl.config import config_value
 from affinec.model.description import HEAD
@@ -49,6 +50,9 @@ def unequal(
     alike = {name: twin for name, twin in twins.items() if forms[name] == forms[twin]}
     if not alike:
         return set(twins)
+    if isinstance(checkpoint, LiveCheckpoint):
+        checkpoint.ties = checkpoint.under_keys(layout), alike
+        return twins.keys() - alike.keys() | checkpoint.unequal
     target = within or whole_layout([layout.tensors[twin] for twin in dict.fromkeys(alike.values())])
     compared = set(alike.values())
     buffers = tuple(buffer for buffer in target.buffers if any(part.tensor in compared for part in buffer.parts))

@@ -139,12 +139,12 @@ class Destination:
         with suppress(OSError):
             self._clear()
 
-    def create(self, name: str, size: int) -> FileWriter:
+    def create(self, name: str, size: int, shared: bool = False) -> FileWriter:
         path = inside(self.draft, name, self.path)
         with writing(self.path / name):
             for folder in reversed(Path(name).parents[:-1]):  # never the draft, which a failure may have removed
                 (self.draft / folder).mkdir(exist_ok=True)
-        return FileWriter(path, size, self.path / name)
+        return FileWriter(path, size, self.path / name, shared)
 
     def _lock(self) -> int:
         if self._work.is_symlink():

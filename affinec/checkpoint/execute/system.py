@@ -41,13 +41,13 @@ def reserve(descriptor: int, size: int) -> bool:
 
 
 def open_direct(path: Path) -> int | None:
-    """Opens a new file for writes of whole pages that bypass the cache, if a trial on its second page works."""
+    """Opens a file for writes of whole pages that bypass the cache, if its second page can be read that way."""
     if not hasattr(os, "O_DIRECT"):
         return None
     descriptor = None
     try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_DIRECT)
-        os.pwrite(descriptor, page_aligned(PAGE).data, PAGE)
+        descriptor = os.open(path, os.O_RDWR | os.O_DIRECT)
+        os.preadv(descriptor, [page_aligned(PAGE).data], PAGE)
     except OSError:  # a real fault will show again in the cached writes
         if descriptor is not None:
             os.close(descriptor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,7 @@ import numpy as np
 from affinec.checkpoint.execute import system
 from affinec.checkpoint.execute.system import PAGE
 from affinec.errors import TransferError
-from affinec.formats.base import Output
+from affinec.formats.base import Output, OutputFile
 from affinec.geometry.columns import Ints, bounds_of, ceildiv
 from affinec.lower.spaces import AddressSpace, Shards
 
@@ -32,6 +33,15 @@ def writing(path: Path) -> Iterator[None]:
         raise TransferError(f"cannot write {path}: {fault.strerror or fault}", help=help if full else "") from None
 
 
+def dealt(files: list[OutputFile], processes: int) -> dict[int, int]:
+    """A process for each file, by its number, in the order in which to fill them."""
+    numbers = sorted(range(len(files)), key=lambda number: files[number].part)
+    total = sum(file.size for file in files)
+    ends = itertools.accumulate(files[number].size for number in numbers)
+    # Lay the files end to end and give each process an equal stretch. A file goes where its middle is.
+    return {n: (end - files[n].size // 2 - 1) * processes // total for n, end in zip(numbers, ends, strict=True)}
+
+
 class FileWriter:
     """A new file of a known size, zero wherever it is not written. Errors call it `name`.
 
@@ -40,12 +50,13 @@ class FileWriter:
     never overlap in time, so `write` must not be called between a `stream` and the next `settle`.
     """
 
-    def __init__(self, path: Path, size: int, name: Path) -> None:
+    def __init__(self, path: Path, size: int, name: Path, shared: bool = False) -> None:
+        """If it is `shared`, other writers on this host may have made it already."""
         self._path, self._name, self._size = path, name, size
         self._direct: int | None = None
         self._ends: list[tuple[int, bytes]] = []
         with writing(name):
-            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | (0 if shared else os.O_EXCL), 0o666)
 
     def __enter__(self) -> FileWriter:
         return self

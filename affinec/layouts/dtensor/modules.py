@@ -54,8 +54,8 @@ class ModuleReader:
         """That of the model of transformers within, if there is one."""
         return config_of(self._model)
 
-    def read(self, with_peers: bool) -> dict[str, Any]:
-        """An adapted weight is a `MergedShard`. Only `with_peers` are its factors brought up to date."""
+    def stored(self) -> dict[str, Any]:
+        """The tensors as a trainer saves them: an adapter's are apart from the base weights."""
         with self._fsdp1_shards():
             state = self.module.state_dict(keep_vars=not self._fsdp1)
         if (keys := list(state)) != self._keys:
@@ -69,7 +69,12 @@ class ModuleReader:
             del state[key]
         if "deepspeed" in sys.modules and any(map(is_partitioned, state.values())):
             self._refuse_zero3_target()
-            state = self._partitions.read(state)
+            return self._partitions.read(state)
+        return state
+
+    def read(self, with_peers: bool) -> dict[str, Any]:
+        """An adapted weight is a `MergedShard`. Only `with_peers` are its factors brought up to date."""
+        state = self.stored()
         if not self._peft:
             return self._with_copied_ties(state)
         weights, terms = self._peft.read(state)
