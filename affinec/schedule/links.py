@@ -1,5 +1,6 @@
 """Sizes each link's messages and gives it its rounds, so that no process ever stages more than its budget."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ MAX_ROUNDS = 1 << 31
 _ALIGNED_FROM = 1024  # slots of this size or more are multiples of 16 bytes; smaller ones waste no byte
 _GOOD_MESSAGE = 1 << 20  # rather than send less to every peer at once, a process alternates between peers
 _LEAST_PEERS = 32  # that a round has room for; a budget that cannot give each one element allows one peer a round
+_PACED_SHARE = 2 / 3  # of a wave's rounds. In more, messages only get smaller; in fewer, the ports between nodes idle
 _GOLDEN_RATIO = 0.618
 
 
@@ -93,7 +95,7 @@ def assign_rounds(traffic: Traffic, budget: StagingBudget, unit: int, per_node: 
     # same one, so rounds that are chosen by shift load all processes alike.
     senders, receivers = dense_ranks(pairs.sender), dense_ranks(pairs.receiver)
     shift = (receivers - senders) % (max(senders.max(initial=0), receivers.max(initial=0)) + 1)
-    period, first_round = np.ones_like(shift), np.zeros_like(shift)
+    period, first_round, paced = np.ones_like(shift), np.zeros_like(shift), np.zeros(len(shift), bool)
 
     # A link with one message in all has no second in flight, so it may use the whole budget for a peer.
     single = pairs.once & (padded(pairs.peak) <= budget.bytes_per_peer)
@@ -110,10 +112,7 @@ def assign_rounds(traffic: Traffic, budget: StagingBudget, unit: int, per_node: 
             first_round, rounds_used = distinct(total, pairs.sender < pairs.receiver)
             period = np.full_like(first_round, len(rounds_used))
     else:
-        # Links between nodes send less in every round, rather than take turns: one peer node may not fill a port.
-        even = ceildiv(pairs.peak, ceildiv(pairs.peak, size).max(initial=1) * 16 * unit) * 16 * unit
-        paced = (pairs.crosses_nodes(per_node) == 1) & (even >= _GOOD_MESSAGE // 2)
-        size = np.where(paced, np.minimum(size, even), size)
+        size, paced = _paced(pairs, size, unit, per_node)
 
     messages = ceildiv(pairs.peak, size)
     cycle = int(period.max(initial=1))
@@ -124,8 +123,20 @@ def assign_rounds(traffic: Traffic, budget: StagingBudget, unit: int, per_node: 
             help="give it a larger staging budget",
         )
     per_wave = ceildiv(int(rounds), cycle) * cycle
-    stagger = _scattered(shift // period, per_wave // period)
+    stagger = np.where(paced, 0, _scattered(shift // period, per_wave // period))
     return Links(pairs.sender, pairs.receiver, size, messages, period, first_round, stagger), per_wave, depth
+
+
+def _paced(pairs: _LinkTotals, size: Ints, unit: int, per_node: int) -> tuple[Ints, Bools]:
+    """Has the busy links between nodes all send in the same rounds, since one peer node alone may not fill a port.
+
+    Returns the sizes that give those equally many messages, and which links they are.
+    """
+    far, messages = pairs.crosses_nodes(per_node) == 1, ceildiv(pairs.peak, size)
+    count = max(messages[far].max(initial=1), math.ceil(messages.max(initial=1) * _PACED_SHARE))
+    even = ceildiv(pairs.peak, count * 16 * unit) * 16 * unit
+    paced = far & (even >= _GOOD_MESSAGE // 2)
+    return np.where(paced, np.minimum(size, even), size), paced
 
 
 def most_peers(budget: StagingBudget) -> int:

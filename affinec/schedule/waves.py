@@ -18,6 +18,7 @@ from affinec.schedule.links import MAX_ROUNDS, assign_rounds, most_peers, traffi
 _LEAST_SLICE = 4096  # bytes in a slice of the largest hop
 _MOST_SLICES = 1 << 20  # for one process, whose tables have a row for each
 _UNEVEN_ROUNDS = 1.3  # what simulations lose where a process's peers take turns, as the rounds then differ in size
+_MANY_ROUNDS = 4  # in a wave: to save one of them takes at most a quarter more waves
 _PIPELINE_LAG = 2  # with two waves a hop, one wave can be packed while the one before is still in flight
 
 
@@ -60,6 +61,7 @@ def _widest_element(demand: Demand, budget: StagingBudget) -> int:
 def _sliced(hops: Hops, merged: Stripes, waves: int, lag: int) -> Routes:
     """Cuts every hop into about `waves` slices. Hop number n starts in wave n * `lag`."""
     size = ceildiv(_paced_elements(hops, merged), waves)
+    size = np.maximum(size, size.max(initial=0) // max(len(size), 1))  # the least hops are not worth a message a wave
     size = np.where(size < 256, size, ceildiv(size, 16) * 16)  # so that large slices stay aligned
     wave = hops.hops_before * lag
     # A part of a stripe also waits for the parts before it. Feeding rounds that wait down and passing on rounds it up,
@@ -159,18 +161,24 @@ def best_waves(
     by_hop, up_to, onwards = _busiest(links, hop, loads, topology)
     far = max_by(hop, links.crosses_nodes(topology.processes_per_node), len(by_hop))
     latencies = np.array([topology.intra_node.latency, topology.inter_node.latency])[far]
-    posting = _posting_seconds(links[changes(links.sender, links.receiver)], topology)
-    in_one_wave = float(by_hop.sum() + latencies.sum()) + posting
+    opens = changes(links.sender, links.receiver)
+    in_one_wave = float(by_hop.sum() + latencies.sum()) + _posting_seconds(links[opens], topology)
 
     # While a pipeline fills only the first hops run, and while it drains only the last. That costs `lost / waves`, or
     # nothing if all hop numbers load the same ports. With each wave's overhead, the sum is least at the root below.
     steady, fill = float(up_to[-1]), (len(by_hop) - 1) * _PIPELINE_LAG
     lost = max(0.0, _PIPELINE_LAG * float((up_to[:-1] + onwards[1:] - steady).sum()))
-    overhead = max(float(latencies.max()), 1e-9) / 2 + posting
+    link_bytes = np.add.reduceat(loads, np.flatnonzero(opens))
+    in_every_wave = link_bytes * len(hops) >= nbytes[~hops.is_local].max()  # see `_sliced`
+    overhead = max(float(latencies.max()), 1e-9) / 2 + _posting_seconds(links[opens][in_every_wave], topology)
     share = hops.elements / _paced_elements(hops, merged)
     most_hops = max(math.ceil(np.bincount(process, share).max()) for process in (hops.sender, hops.receiver))
     largest = int(nbytes[~hops.is_local].max())
     waves = min(int(math.sqrt(lost / overhead)), largest // _LEAST_SLICE, _MOST_SLICES // most_hops)
     if waves < 2:
         return in_one_wave, 1
+    # A few more waves save the last round of each, which the busiest link would not fill.
+    messages = link_bytes.max() / max(budget.bytes_per_peer // 2, 1)
+    if (rounds := messages // waves) >= _MANY_ROUNDS:
+        waves = math.ceil(messages / rounds)
     return min((in_one_wave, 1), (steady + lost / waves + (waves + fill) * overhead + float(latencies.sum()), waves))
