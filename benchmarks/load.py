@@ -1,7 +1,8 @@
 """Times `affinec.load_into` from safetensors and from DCP, beside `dcp.load` and safetensors' `get_slice` and `copy_`.
 
-Every process fills its columns, or its rows, of some bf16 DTensors. The files are in the page cache: one safetensors
-file, and a DCP folder that the same processes saved by rows. Each side starts from the path.
+Every process fills its columns, or its rows, of a module's bf16 DTensors. The files are in the page cache: one safetensors
+file, and a DCP folder that the same processes saved by rows. Each side starts from the path. `load_into`
+is given the module, and once its state dict, whose model it must then look for.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ import affinec
 from affinec.cluster.launch import launch
 
 SLICING, OURS, DCP, OURS_FROM_DCP = "get_slice and copy_", "load_into", "dcp.load", "load_into, from DCP"
+OURS_AS_DICT = "load_into, a state dict"
 
 
 class Workload(NamedTuple):
@@ -59,7 +61,8 @@ def measure(folder: Path, workload: Workload) -> dict[str, float]:
         return {name: DTensor.from_local(part, mesh, [Shard(axis)]) for name, part in parts.items()}
 
     dcp.save(sharded(0), checkpoint_id=folder / "dcp")
-    state = sharded(workload.axis)
+    model = torch.nn.ParameterDict(sharded(workload.axis)).requires_grad_(False)
+    state = model.state_dict()
     local = {name: tensor.to_local() for name, tensor in state.items()}
     share = (slice(None),) * workload.axis + (
         slice(rank * workload.size // processes, (rank + 1) * workload.size // processes),
@@ -71,11 +74,12 @@ def measure(folder: Path, workload: Workload) -> dict[str, float]:
                 tensor.copy_(opened.get_slice(name)[share])
 
     sides = {
-        OURS: lambda: affinec.load_into(file, state),
-        OURS_FROM_DCP: lambda: affinec.load_into(folder / "dcp", state),
+        OURS: lambda: affinec.load_into(file, model),
+        OURS_FROM_DCP: lambda: affinec.load_into(folder / "dcp", model),
     }
     if workload.with_peers:
         sides |= {SLICING: slicing, DCP: lambda: dcp.load(state, checkpoint_id=folder / "dcp")}
+        sides[OURS_AS_DICT] = lambda: affinec.load_into(file, state)
     for name, side in sides.items():
         for tensor in local.values():
             tensor.zero_()
@@ -92,12 +96,13 @@ def main() -> None:
     )
     parser.add_argument("--processes", type=int, default=2, choices=[1, 2, 4, 8])
     options, rows = parser.parse_args(), []
+    sides = SLICING, DCP, OURS_AS_DICT, OURS, OURS_FROM_DCP
     for name in options.workloads or WORKLOADS:
         with tempfile.TemporaryDirectory() as folder:
             seconds = launch(measure, options.processes, Path(folder), WORKLOADS[name])[0]
-        times = [duration(seconds[side]) if side in seconds else "" for side in (SLICING, DCP, OURS, OURS_FROM_DCP)]
+        times = [duration(seconds[side]) if side in seconds else "" for side in sides]
         rows.append([name, *times, f"{seconds[OURS_FROM_DCP] / seconds[OURS]:.2f}"])
-    print_table(["workload", SLICING, DCP, OURS, OURS_FROM_DCP, "DCP / safetensors"], rows)
+    print_table(["workload", *sides, "DCP / safetensors"], rows)
 
 
 if __name__ == "__main__":

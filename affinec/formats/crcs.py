@@ -4,12 +4,12 @@ A CRC is linear. That of a member is the XOR of its pieces' CRCs, each first car
 """
 
 import threading
-import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
+
+from zlib_ng.zlib_ng import crc32, crc32_combine  # several times as fast as zlib, which is slower than a copy
 
 from affinec.errors import FormatError
 
@@ -56,7 +56,7 @@ class MemberCrcs:
     def saw(self, offset: int, data: memoryview) -> None:
         """Takes bytes that have been read. Raises if they are the last of a damaged member."""
         for member, low, high in self._claim(offset, offset + len(data)) if self._starts else ():
-            share = _carried(zlib.crc32(data[low - offset : high - offset]), member.stop - high)
+            share = crc32_combine(crc32(data[low - offset : high - offset]), 0, member.stop - high)
             with self._lock:
                 member.rest ^= share
                 member.unread -= high - low
@@ -85,26 +85,3 @@ class MemberCrcs:
         for member in self._members:
             if 0 < 4 * member.unread <= member.stop - member.start:
                 yield from member.gaps(member.start, member.stop)
-
-
-def _carried(crc: int, nbytes: int) -> int:
-    """What a piece's CRC adds to that of the whole, where `nbytes` follow it."""
-    for power in range(nbytes.bit_length()):
-        if nbytes >> power & 1:
-            crc = _carried_by_table(crc, power)
-    return crc
-
-
-def _carried_by_table(crc: int, power: int) -> int:
-    """Over 2 ** power bytes."""
-    table = _table(power)
-    return table[crc & 255] ^ table[256 | crc >> 8 & 255] ^ table[512 | crc >> 16 & 255] ^ table[768 | crc >> 24]
-
-
-@cache
-def _table(power: int) -> list[int]:
-    """For each value of each of a CRC's four bytes."""
-    crcs = [byte << shift for shift in (0, 8, 16, 24) for byte in range(256)]
-    if power == 0:
-        return [zlib.crc32(b"\0", crc) ^ zlib.crc32(b"\0") for crc in crcs]
-    return [_carried_by_table(_carried_by_table(crc, power - 1), power - 1) for crc in crcs]
