@@ -1,8 +1,8 @@
 """Times `affinec.load_into` from safetensors and from DCP, beside `dcp.load` and safetensors' `get_slice` and `copy_`.
 
-Every process fills its columns, or its rows, of a module's bf16 DTensors. The files are in the page cache: one safetensors
-file, and a DCP folder that the same processes saved by rows. Each side starts from the path. `load_into`
-is given the module, and once its state dict, whose model it must then look for.
+Every process fills its columns, or its rows, of a module's bf16 DTensors. The files are in the page cache: one
+safetensors file, and a DCP folder that the same processes saved by rows. Each side starts from the path. One side gives
+`load_into` the module's state dict, whose model it must then look for.
 """
 
 from __future__ import annotations

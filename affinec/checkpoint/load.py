@@ -6,13 +6,14 @@ import os
 import warnings
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from affinec.checkpoint.execute.executor import fill, in_tasks
 from affinec.checkpoint.execute.overflow import OverflowGuard
 from affinec.checkpoint.execute.scales import ScaledLowering
-from affinec.checkpoint.execute.workers import MAX_THREADS, Workers
+from affinec.checkpoint.execute.workers import CACHED_BYTES, MAX_THREADS, Workers
 from affinec.cluster.host import usable_cores
 from affinec.engines.table import READ
 from affinec.errors import ModelWarning
@@ -20,7 +21,7 @@ from affinec.formats.base import Checkpoint
 from affinec.formats.chunks import FIRST_ADDRESS
 from affinec.formats.inputs import InputFile, InputFiles
 from affinec.geometry.blocks import Blocks
-from affinec.geometry.columns import ints
+from affinec.geometry.columns import bounds_of, changes, ints, rows_of
 from affinec.ir.layout import Buffer
 from affinec.ir.plan import Plan
 from affinec.lower.assignments import Assignments, clear_padding
@@ -81,22 +82,26 @@ def _copy_mapped(file: InputFile, part: Assignments, copier: LoadCopier) -> bool
     with file.opened() as descriptor:
         if (mapping := _map_if_cached(file, descriptor, part)) is None:
             return False
-        with mapping:
-            blocks, offset = part.blocks, part.blocks.offset.copy()
+        with mapping, memoryview(mapping) as whole:
+            blocks, offset, nbytes = part.blocks, part.blocks.offset.copy(), part.nbytes(READ)
             offset[:, READ] += np.frombuffer(mapping, np.uint8).ctypes.data - file.base
-            copier.run(*part.with_blocks(Blocks(blocks.shape, offset, blocks.strides)).copies())
-            _check_crcs(file, part, mapping)
+            # It goes in steps, so that the CRCs are taken from the caches.
+            bounds = np.append(np.flatnonzero(changes(bounds_of(nbytes)[:-1] // CACHED_BYTES)), len(part))
+            steps = copier.prepare(*part.with_blocks(Blocks(blocks.shape, offset, blocks.strides)).copies(), bounds)
+            start, stop = blocks.offset[:, READ] - file.base, blocks.last(READ) + part.widths(READ) - file.base
+            ranges = list(rows_of(start, stop, stop - start == nbytes))
+            for step, (first, end) in enumerate(pairwise(bounds.tolist())):
+                steps.run(step)
+                _check_crcs(file, ranges[first:end], whole)
     return True
 
 
-def _check_crcs(file: InputFile, part: Assignments, mapping: mmap.mmap) -> None:
-    """Of the copies that have read a whole range, and so have just brought it into the caches."""
-    start = part.blocks.offset[:, READ] - file.base
-    length = part.blocks.last(READ) - file.base + part.widths(READ) - start
-    with memoryview(mapping) as whole:
-        for offset, size in np.stack([start, length], axis=1)[length == part.nbytes(READ)].tolist():
-            with whole[offset : offset + size] as data:
-                file.crcs.saw(offset, data)
+def _check_crcs(file: InputFile, ranges: list[tuple[int, int, bool]], whole: memoryview) -> None:
+    """Each range has a start and a stop, and says whether all between them has been read."""
+    for start, stop, is_read in ranges:
+        if is_read:
+            with whole[start:stop] as data:
+                file.crcs.saw(start, data)
 
 
 def _map_if_cached(file: InputFile, descriptor: int, part: Assignments) -> mmap.mmap | None:

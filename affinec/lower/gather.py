@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from affinec.engines.table import READ, WRITE, BlockCopies, BlockWork, Copies, Engine
+from affinec.engines.table import READ, WRITE, BlockCopies, BlockWork, BoundCopies, Copies, Engine
 from affinec.geometry.blocks import Blocks, dense_strides, merge_axes, sort_axes
 from affinec.geometry.columns import Ints, bounds_of, ceildiv, expand, ints
 from affinec.ir.dtypes import SIZES
@@ -75,6 +75,10 @@ class LoadCopier:
     def run(self, keys: Ints, copies: Copies) -> None:
         """Returns when the copies are done. Any thread may call it."""
         host_engine().bind(copies, ints([0, len(copies)])).run(0)
+
+    def prepare(self, keys: Ints, copies: Copies, bounds: Ints) -> BoundCopies:
+        """Like `run`, for a caller that runs the rows from one bound to the next. It needs `reads_any_memory`."""
+        return host_engine().bind(copies, bounds)
 
     def run_blocks(self, copies: BlockCopies) -> None:
         """Like `run`."""

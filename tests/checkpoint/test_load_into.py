@@ -42,7 +42,8 @@ def poisoned(tensors, dtype=None):
 
 @pytest.fixture(params=["mapped", "read"])
 def way(request, monkeypatch):
-    monkeypatch.setattr(executor, "_IN_PLACE_BYTES", 100)
+    monkeypatch.setattr(executor, "TASK_BYTES", 100)
+    monkeypatch.setattr(executor, "CACHED_BYTES", 50)
     monkeypatch.setattr(load, "_MAPPED_BYTES", 0)
     if request.param == "read":
         monkeypatch.setattr(load, "_map_if_cached", lambda *_: None)

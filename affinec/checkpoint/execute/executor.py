@@ -17,16 +17,13 @@ from functools import partial
 import numpy as np
 
 from affinec.checkpoint.execute.system import PAGE
-from affinec.checkpoint.execute.workers import Task, Workers
+from affinec.checkpoint.execute.workers import CACHED_BYTES, TASK_BYTES, Task, Workers
 from affinec.engines.table import READ, WRITE
 from affinec.geometry.blocks import Blocks, cut, dense_strides, limit_axes, merge_axes, run_lengths, sort_axes
 from affinec.geometry.columns import Bools, Ints, ceildiv, expand
 from affinec.lower.assignments import Assignments
 from affinec.lower.gather import Gatherer, element_addresses, elements_below, reach
 from affinec.lower.spaces import AddressSpace, Bytes
-
-_IN_PLACE_BYTES = 16 << 20
-"""About how much one task reads for an addressable target."""
 
 
 def fill(assignments: Assignments, target: AddressSpace, workers: Workers) -> None:
@@ -50,18 +47,18 @@ def fill(assignments: Assignments, target: AddressSpace, workers: Workers) -> No
 
 
 def in_tasks(assignments: Assignments) -> Iterator[Assignments]:
-    """Shares for the threads, in the order of the source. Large rows are cut, so that one tensor keeps all busy."""
+    """Shares for the threads, in the order of the source. Rows are cut to what the caches hold."""
     blocks = merge_axes(sort_axes(assignments.blocks, READ))
     every, axis = np.arange(len(blocks)), (blocks.shape > 1).argmax(axis=1)
     extent, stride = blocks.shape[every, axis], blocks.strides[every, :, axis]
-    step = ceildiv(extent, ceildiv(assignments.nbytes(READ), _IN_PLACE_BYTES))
+    step = ceildiv(extent, ceildiv(assignments.nbytes(READ), CACHED_BYTES))
     rows, index = expand(ceildiv(extent, step))
     start, shape = index * step[rows], blocks.shape[rows]
     shape[np.arange(len(rows)), axis[rows]] = np.minimum(step[rows], extent[rows] - start)
     parts = assignments.parts(
         rows, Blocks(shape, blocks.offset[rows] + stride[rows] * start[:, None], blocks.strides[rows])
     )
-    return parts[np.argsort(parts.blocks.offset[:, READ], kind="stable")].split(_IN_PLACE_BYTES)
+    return parts[np.argsort(parts.blocks.offset[:, READ], kind="stable")].split(TASK_BYTES)
 
 
 def _run_in_place(assignments: Assignments, gatherer: Gatherer, _: Bytes) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from affinec.engines.table import READ, WRITE, BlockCopies, Copies
+from affinec.engines.table import READ, WRITE, BlockCopies, BoundCopies, Copies
 from affinec.errors import TransferError, first_few
 from affinec.geometry.columns import Ints
 from affinec.ir.dtypes import FLOAT_BITS, LARGEST, OVERFLOWS_FROM, DType
@@ -105,12 +105,19 @@ class OverflowGuard(LoadCopier):
         return self._copier.allocate(nbytes)
 
     def run(self, keys: Ints, copies: Copies) -> None:
+        self._check_casts(keys, copies)
+        self._copier.run(keys, copies)
+
+    def prepare(self, keys: Ints, copies: Copies, bounds: Ints) -> BoundCopies:
+        self._check_casts(keys, copies)
+        return self._copier.prepare(keys, copies, bounds)
+
+    def _check_casts(self, keys: Ints, copies: Copies) -> None:
         for read, write in set(map(tuple, copies.dtypes.tolist())):
             if read != write:
                 rows = (copies.dtypes[:, READ] == read) & (copies.dtypes[:, WRITE] == write)
                 self._check(keys[rows], copies[rows], DType(read), DType(write))
                 self._watch_underflow(keys[rows], copies[rows], DType(read), DType(write))
-        self._copier.run(keys, copies)
 
     def run_blocks(self, copies: BlockCopies) -> None:
         self._copier.run_blocks(copies)

@@ -19,6 +19,9 @@ DEFAULT_MEMORY = 512 << 20
 TASK_BYTES = 64 << 20
 """About how much a task reads that needs no window."""
 
+CACHED_BYTES = 2 << 20
+"""So much is still in the caches after it has been copied."""
+
 _RESERVE = 80 << 20
 """For what is still to come when the windows are sized: LLVM, the kernels, and the assignments in hand."""
 
