@@ -13,6 +13,7 @@ Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
 _KEY_LIMIT = 1 << 62
+_FEW_ROWS = 256  # are sorted column by column sooner than their columns are joined into one key
 
 
 def ints(values: ArrayLike | Sequence[Any]) -> Ints:
@@ -25,7 +26,7 @@ def ceildiv(a: Any, b: Any) -> Any:
 
 def bounds_of(counts: ArrayLike) -> Ints:
     """Where each of some consecutive runs starts, and where the last one ends."""
-    counts = np.ravel(counts)
+    counts = np.asarray(counts).ravel()
     bounds = np.zeros(len(counts) + 1, np.int64)
     counts.cumsum(dtype=np.int64, out=bounds[1:])
     return bounds
@@ -80,10 +81,9 @@ def numbered(keys: Iterable[Hashable]) -> Ints:
 
 def sort_key(columns: Sequence[NDArray[Any]]) -> Ints:
     """One column that sorts and compares as the given ones do, the first being the most significant."""
-    key = np.zeros(len(columns[0]), dtype=np.int64)
-    if not len(key):
-        return key
-    extent = 1
+    if len(columns) == 1 or not len(columns[0]):
+        return ints(columns[0])
+    key, extent = np.zeros(len(columns[0]), dtype=np.int64), 1
     for column in map(np.ascontiguousarray, columns):
         low = int(column.min())
         width = int(column.max()) - low + 1
@@ -101,16 +101,18 @@ def sort_key(columns: Sequence[NDArray[Any]]) -> Ints:
 
 def order_by(*columns: NDArray[Any]) -> Ints:
     """The stable order of the rows, the first column being the most significant."""
-    return np.argsort(sort_key(columns), kind="stable")
+    if len(columns[0]) <= _FEW_ROWS:
+        return np.lexsort(columns[::-1])
+    return sort_key(columns).argsort(kind="stable")
 
 
 def distinct(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
     """Numbers the distinct rows in ascending order. Returns each row's number and each number's first row."""
     key = sort_key(columns)
-    order = np.argsort(key, kind="stable")
+    order = key.argsort(kind="stable")
     first = changes(key[order])
     numbers = np.empty(len(key), dtype=np.int64)
-    numbers[order] = np.cumsum(first) - 1
+    numbers[order] = first.cumsum() - 1
     return numbers, order[first]
 
 

@@ -54,7 +54,9 @@ class Columns:
         names, filled = _names(cls), [part for part in parts if len(part)]
         if len(filled) == 1:
             return filled[0]
-        return cls(**{name: np.concatenate([getattr(part, name) for part in filled] or [ints([])]) for name in names})
+        if not filled:
+            return cls(**dict.fromkeys(names, ints([])))
+        return cls(**{name: np.concatenate([getattr(part, name) for part in filled]) for name in names})
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import numpy as np
 
 from affinec.errors import LimitError
 from affinec.geometry.blocks import run_lengths
-from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, changes, expand, ints, max_by, order_by, sum_by
+from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, changes, expand, ints, order_by, sum_by
 from affinec.ir.layout import LOCAL
 from affinec.ir.schedule import Columns, Routes, Schedule
 from affinec.schedule.expand.line import ElementLine, MemberChunks
@@ -107,6 +107,8 @@ class Payload:
 
     def messages(self, numbers: Ints | None = None) -> Messages:
         """The messages of these numbers, or all."""
+        if not len(self):
+            return Messages.concatenate([])
         if numbers is None:
             check_rows(len(self), "messages")
             numbers = np.arange(len(self))
@@ -147,6 +149,8 @@ class Payload:
         With `may_repeat`, which is by series, they are in any order, and one may stand for many members of such a
         series. An addend that is received never does.
         """
+        if not len(messages):  # most processes only send, or only receive
+            return MessageChunks.concatenate([])
         message, segment, start, stop = self._parts(messages)
         route = self.segments.route[segment]
         if may_repeat is None:
@@ -168,17 +172,19 @@ class Payload:
 
     def first_address(self, messages: Messages) -> tuple[Ints, Ints]:
         """The buffer that each message's first element is in, and where in it."""
-        return self._address_at(messages.first, messages.begin)
+        return self.line.series.address_of(*self.line.member_at(self._place_at(messages.first, messages.begin)))
 
-    def _address_at(self, segment: Ints, position: Ints) -> tuple[Ints, Ints]:
-        return self.line.series.address_of(*self.line.member_at(self._place_at(segment, position)))
+    def _ends_fit(self, messages: Messages) -> tuple[Bools, Ints, Ints]:
+        """Whether each message's ends are as far apart in one buffer as on the wire, and then `first_address`."""
+        segment = np.concatenate([messages.first, messages.last])
+        place = self._place_at(segment, np.concatenate([messages.begin, messages.end - 1]))
+        buffer, address = (each.reshape(2, -1) for each in self.line.series.address_of(*self.line.member_at(place)))
+        shift = address - (self._element_origins[segment] + place).reshape(2, -1)
+        return (buffer[0] == buffer[1]) & (shift[0] == shift[1]), buffer[0], address[0]
 
     def direct(self, messages: Messages) -> Bools:
         """Whether each whole message is one contiguous run of one buffer, stored as it travels."""
-        # Its two ends rule out most, and only the chunks of the others are listed.
-        buffer, first = self.first_address(messages)
-        last_buffer, last = self._address_at(messages.last, messages.end - 1)
-        direct = (buffer == last_buffer) & (last - first + 1 == self.elements(messages))
+        direct, buffer, first = self._ends_fit(messages)  # they rule out most, and only the others' chunks are listed
         rows = np.flatnonzero(direct)
         if len(rows):
             chunks, series = self.chunks(messages[rows]), self.line.series
@@ -194,19 +200,17 @@ class Payload:
         """For each of all the peers, which ascend, the bytes of its largest message that is not direct."""
         if not len(peers):
             return ints([])
-        # Most links have a staged message of full size among any few.
+        # Most links have a message of full size among any few, whose very ends show that it is staged.
         first, end = self._numbers[self._peer.searchsorted([peers, peers + 1])]
-        largest = self._largest_among((first[:, None] + np.outer(end - first, np.arange(_FEW)) // _FEW).ravel(), peers)
-        peer = peers.searchsorted(self._peer)
-        may_be_larger = largest[peer] < np.minimum(self._size, np.diff(self._edges))
+        few = self.messages((first[:, None] + np.outer(end - first, np.arange(_FEW)) // _FEW).ravel())
+        largest = ((few.end - few.begin) * ~self._ends_fit(few)[0]).reshape(-1, _FEW).max(axis=1)
+        may_be_larger = largest[peers.searchsorted(self._peer)] < np.minimum(self._size, np.diff(self._edges))
         if may_be_larger.any():
-            largest = np.maximum(largest, self._largest_among(self._suspects(may_be_larger), peers))
+            suspects = self._suspects(may_be_larger)
+            messages = self.messages(suspects[changes(suspects)])
+            staged = (messages.end - messages.begin) * ~self.direct(messages)
+            np.maximum.at(largest, peers.searchsorted(messages.peer), staged)
         return largest
-
-    def _largest_among(self, numbers: Ints, peers: Ints) -> Ints:
-        messages = self.messages(numbers[changes(numbers)])
-        staged = (messages.end - messages.begin) * ~self.direct(messages)
-        return max_by(peers.searchsorted(messages.peer), staged, len(peers))
 
     def _suspects(self, streams: Bools) -> Ints:
         """The numbers of some messages, among which is the largest staged one of each chosen stream.

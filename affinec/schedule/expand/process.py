@@ -242,7 +242,11 @@ class ProcessSchedule:
 
     @cached_property
     def payloads(self) -> tuple[Payload, ...]:
-        sent, received = (each[~each.is_local] for each in (self.routes(SEND), self.routes(RECEIVE)))
+        routes, rows = (
+            self.schedule.routes,
+            (self.overview.routes_by.rows(each, self.process) for each in (SEND, RECEIVE)),
+        )
+        sent, received = (routes[each[routes.sender[each] != routes.receiver[each]]] for each in rows)
         return Payload(self.schedule, self.line, sent, True), Payload(self.schedule, self.line, received, False)
 
     @cached_property

@@ -5,7 +5,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from affinec.errors import FormatError
-from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, changes, expand, max_by, offsets_within, order_by
+from affinec.geometry.columns import (
+    Bools,
+    Ints,
+    bounds_of,
+    ceildiv,
+    changes,
+    distinct,
+    expand,
+    max_by,
+    offsets_within,
+    order_by,
+)
 from affinec.schedule.expand.members import alignment_order
 from affinec.schedule.expand.messages import Messages, Payload
 from affinec.schedule.expand.process import RECEIVE, SEND, ProcessSchedule, round_staging_bytes, staging_for
@@ -52,8 +63,8 @@ def steps_of(mine: ProcessSchedule, fragmented: Bools | None = None, fragment: i
             for payload, messages in zip(mine.payloads, (sends, receives), strict=True)
         )
     both = Messages.concatenate([sends, receives])
-    times, step = np.unique(both.round, return_inverse=True)
-    rounds = times // per_round
+    step, firsts = distinct(both.round)
+    rounds = both.round[firsts] // per_round
 
     payload = mine.payloads[SEND]
     forwarded = bounds_of(payload.routes.is_forward[payload.segments.route])
