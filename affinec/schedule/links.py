@@ -1,6 +1,5 @@
 """Sizes each link's messages and gives it its rounds, so that no process ever stages more than its budget."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +12,12 @@ from affinec.ir.schedule import FlowTable, Links, ProcessPairs, Routes
 
 MAX_ROUNDS = 1 << 31
 
+PACING_CYCLE = 4
+"""Links between nodes may rest in one of this many rounds, for larger messages. With more rest their ports idle."""
+
 _ALIGNED_FROM = 1024  # slots of this size or more are multiples of 16 bytes; smaller ones waste no byte
 _GOOD_MESSAGE = 1 << 20  # rather than send less to every peer at once, a process alternates between peers
 _LEAST_PEERS = 32  # that a round has room for; a budget that cannot give each one element allows one peer a round
-_PACED_SHARE = 2 / 3  # of a wave's rounds. In more, messages only get smaller; in fewer, the ports between nodes idle
 _GOLDEN_RATIO = 0.618
 
 
@@ -133,7 +134,7 @@ def _paced(pairs: _LinkTotals, size: Ints, unit: int, per_node: int) -> tuple[In
     Returns the sizes that give those equally many messages, and which links they are.
     """
     far, messages = pairs.crosses_nodes(per_node) == 1, ceildiv(pairs.peak, size)
-    count = max(messages[far].max(initial=1), math.ceil(messages.max(initial=1) * _PACED_SHARE))
+    count = max(messages[far].max(initial=1), messages.max(initial=1) - messages.max(initial=1) // PACING_CYCLE)
     even = ceildiv(pairs.peak, count * 16 * unit) * 16 * unit
     paced = far & (even >= _GOOD_MESSAGE // 2)
     return np.where(paced, np.minimum(size, even), size), paced

@@ -13,12 +13,11 @@ from affinec.ir.budget import StagingBudget
 from affinec.ir.schedule import Hops, Links, ProcessPairs, Routes
 from affinec.ir.topology import Topology
 from affinec.schedule.flows import Demand
-from affinec.schedule.links import MAX_ROUNDS, assign_rounds, most_peers, traffic_of, whole_messages
+from affinec.schedule.links import MAX_ROUNDS, PACING_CYCLE, assign_rounds, most_peers, traffic_of, whole_messages
 
 _LEAST_SLICE = 4096  # bytes in a slice of the largest hop
 _MOST_SLICES = 1 << 20  # for one process, whose tables have a row for each
 _UNEVEN_ROUNDS = 1.3  # what simulations lose where a process's peers take turns, as the rounds then differ in size
-_MANY_ROUNDS = 4  # in a wave: to save one of them takes at most a quarter more waves
 _PIPELINE_LAG = 2  # with two waves a hop, one wave can be packed while the one before is still in flight
 
 
@@ -177,8 +176,8 @@ def best_waves(
     waves = min(int(math.sqrt(lost / overhead)), largest // _LEAST_SLICE, _MOST_SLICES // most_hops)
     if waves < 2:
         return in_one_wave, 1
-    # A few more waves save the last round of each, which the busiest link would not fill.
+    # With some more waves each is whole cycles of rounds, all of which the busiest link fills.
     messages = link_bytes.max() / max(budget.bytes_per_peer // 2, 1)
-    if (rounds := messages // waves) >= _MANY_ROUNDS:
+    if rounds := messages // waves // PACING_CYCLE * PACING_CYCLE:
         waves = math.ceil(messages / rounds)
     return min((in_one_wave, 1), (steady + lost / waves + (waves + fill) * overhead + float(latencies.sum()), waves))

@@ -105,6 +105,13 @@ def test_llama_8b_leaves_its_node_once():
     assert np.bincount(links.receiver[far] // 8, program.overview.link_bytes[far]).tolist() == [0, *[model] * 4]
 
 
+def test_llama_8b_is_near_the_bound_on_nccl_in_large_messages():
+    spec = affinec.parse(llama(32, 4096, 14336, 1024, 128256, trainers=8, replicas=16, tp=2))
+    report = affinec.inspect(affinec.compile(spec))
+    assert report.seconds <= 1.2 * report.lower_bound_seconds
+    assert report.network_bytes / report.messages > 0.8 * affinec.StagingBudget().bytes_per_peer / 2
+
+
 SMALL_RELAY = llama(2, 64, 160, 16, 250, trainers=4, replicas=4, tp=2)
 
 

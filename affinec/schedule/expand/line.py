@@ -204,9 +204,8 @@ class ElementLine:
         scale, shift = len(listings.starts) + 1, self._shift[section]
         first_listed = np.arange(len(listings.entry)) - listings.nth_tensor[listings.entry]
         keys, series_key = first_listed * scale + listings.entry, listings.first_listed[leader] * scale
-        first, end = (
-            keys.searchsorted(series_key + listings.starts.searchsorted(at - shift)[row]) for at in (start, stop)
-        )
+        edges = listings.starts.searchsorted(np.array([start, stop]) - shift)
+        first, end = keys.searchsorted(series_key + edges[:, row])
         row, leader, first, count = (column[first < end] for column in (row, leader, first, end - first))
         member, entry = self._first_member[leader] + first - listings.first_listed[leader], listings.entry[first]
         distance = listings.starts[entry] + (shift - start)[row]

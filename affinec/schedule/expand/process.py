@@ -242,10 +242,8 @@ class ProcessSchedule:
 
     @cached_property
     def payloads(self) -> tuple[Payload, ...]:
-        routes, rows = (
-            self.schedule.routes,
-            (self.overview.routes_by.rows(each, self.process) for each in (SEND, RECEIVE)),
-        )
+        routes = self.schedule.routes
+        rows = (self.overview.routes_by.rows(direction, self.process) for direction in (SEND, RECEIVE))
         sent, received = (routes[each[routes.sender[each] != routes.receiver[each]]] for each in rows)
         return Payload(self.schedule, self.line, sent, True), Payload(self.schedule, self.line, received, False)
 
