@@ -60,6 +60,8 @@ class UniversalOutput(Output):
         in_f32 = {*trained, *(with_role(name, role) for name in trained for role in trained[name].roles)}
         buffers = [each._replace(dtype=DType.f32) if each.name in in_f32 else each for each in layout.buffers]
         copies = [each._replace(name=with_role(each.name, _FOR_STAGE_3)) for each in buffers if each.name not in in_f32]
+        if untrained := [each.name for each in buffers if each.name not in in_f32]:
+            state.lost[f"any frozen parameter among {some(untrained)}"] = "its loader skips it, so load it beforehand"
         return replace(layout, buffers=(*buffers, *copies))
 
     def __init__(self, layout: LayoutIR, options: OutputOptions) -> None:

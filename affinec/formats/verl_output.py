@@ -14,6 +14,7 @@ from affinec.geometry.columns import ints
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.builder import row_major
+from affinec.model.description import HEAD
 
 FSDP_CONFIG = "fsdp_config.json"
 
@@ -108,8 +109,10 @@ class VerlOutput(Output):
         state = self.options.state
         assert state
         members = [state.members(number) for number in range(len(state.groups))]
-        if len(members) == 1 and state.trainer != "verl":  # verl's own optimizer has the frozen parameters too
-            members = [[name for name, whole in self._whole.items() if whole or name in state.parameters]]
+        if len(members) == 1 and state.trainer != "verl":
+            # verl's own optimizer has the frozen parameters too. A head with no state is a tie that no config names.
+            cut = {name for name, whole in self._whole.items() if whole} - {HEAD}
+            members = [[name for name in self._whole if name in cut or name in state.parameters]]
         positions = {name: number for number, name in enumerate(name for names in members for name in names)}
         saved = {
             positions[name]: {key: writer.number(value) for key, value in parameter.scalars.items()}

@@ -351,3 +351,51 @@ def test_a_scheduler_travels_as_plain_data(tmp_path, capsys):
         9,
         0.5,
     )
+
+
+def test_ranks_of_two_steps_are_refused(tmp_path, experts):
+    weights, state = copy.deepcopy(get_state_dict(*experts[1]))
+    for each in state["state"].values():
+        each["step"] += 1
+    later = dcp_folder(tmp_path / "run", CONFIGS["moe"], {"model": weights, "optim": state})
+    for run_folder, name in ((experts[0], "mixed"), (later, "later")):
+        affinec.convert(run_folder, tmp_path / name, "verl:dp=2", optimizer=True)
+    shutil.copy(tmp_path / "later" / "optim_world_size_2_rank_1.pt", tmp_path / "mixed")
+    with pytest.raises(FormatError, match=r"the ranks disagree .* step 2, .* step 3"):
+        affinec.convert(tmp_path / "mixed", tmp_path / "new", "dcp", optimizer=True)
+
+
+def test_the_adam_of_deepspeed_and_apex_becomes_adamw(tmp_path, experts):
+    """It has none of torch's switches, and counts its steps in the groups."""
+    weights, state = copy.deepcopy(get_state_dict(*experts[1]))
+    own = ("params", "lr", "initial_lr", "betas", "eps", "weight_decay")
+    state["param_groups"] = [{key: each[key] for key in own} | {"step": 2} for each in state["param_groups"]]
+    for each in state["state"].values():
+        del each["step"]
+    dcp_folder(tmp_path / "run", CONFIGS["moe"], {"model": weights, "optim": state})
+    affinec.convert(tmp_path / "run", tmp_path / "zero", "deepspeed", optimizer=True)
+    assert repr(torch.load(tmp_path / "zero/zero/lm_head.weight/step.pt")) == "2"
+    model = new_model("moe", blank=True)
+    affinec.load_into(tmp_path / "zero", model, optimizer=(optimizer := two_groups(model, torch.optim.Adam)))
+    assert_same_run((model, optimizer), experts[1])
+
+
+def test_published_files_become_verls_shards_in_memory(tmp_path, experts):
+    """They open with no process group, as verl's merger opens them."""
+    affinec.convert(experts[0], tmp_path / "hf", "hf")
+    affinec.convert(tmp_path / "hf", tmp_path / "new", "verl:dp=2")
+    ranks = [torch.load(tmp_path / f"new/model_world_size_2_rank_{rank}.pt", weights_only=False) for rank in range(2)]
+    whole = {name: torch.cat([each[name].to_local() for each in ranks]) for name in ranks[0]}
+    assert_equal(whole, dict(experts[1][0].state_dict()))
+    assert (tmp_path / "new/huggingface/config.json").is_file()
+
+
+def test_frozen_parameters(tmp_path, capsys):
+    """verl's optimizer has a position for each, and DeepSpeed's loader skips them."""
+    saved_run(tmp_path / "run", "tied", lambda model: torch.optim.AdamW(model.model.layers.parameters()))
+    for name, to in (("verl", "verl:dp=2"), ("zero", "deepspeed")):
+        affinec.convert(tmp_path / "run", tmp_path / name, to, optimizer=True)
+    saved = torch.load(tmp_path / "verl/optim_world_size_2_rank_0.pt", weights_only=False)
+    assert saved["param_groups"][0]["param_names"] == [name for name, _ in new_model("tied").named_parameters()]
+    assert list(saved["state"]) == list(range(1, 19))
+    assert "any frozen parameter among `model.embed_tokens.weight`, `model.norm.weight`" in capsys.readouterr().err
