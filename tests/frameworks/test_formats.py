@@ -57,6 +57,19 @@ def test_zero_equals_deepspeed_s_own_merge(trained, tmp_path, case):
     assert_equal(converted(trained / case, tmp_path / "published", config=trained / "config.json"), merged)
 
 
+@pytest.mark.parametrize("case", ["stage 2, bf16", "stage 3, bf16"])
+def test_zero_in_bf16_resumes_from_its_master_weights(trained, tmp_path, case):
+    affinec.convert(trained / case, tmp_path / "new", "deepspeed", optimizer=True)
+    merged, folders = torch.load(trained / f"{case}.pt"), list(tmp_path.glob("new/zero/*/"))
+    assert len(folders) > 20 and not {folder.name for folder in folders} & {*save_deepspeed.FROZEN}
+    for folder in folders:
+        weight, first, second = (
+            torch.load(folder / f"{role}.pt")["param"] for role in ("fp32", "exp_avg", "exp_avg_sq")
+        )
+        assert torch.equal(weight, merged[folder.name])
+        torch.testing.assert_close(first**2, 10 * second, rtol=1e-4, atol=1e-20)  # as after Adam's first step
+
+
 MEGATRON = [
     ("qwen2", "tp=2,pp=2", "stacked"),
     ("qwen2", "tp=4", "stacked"),
