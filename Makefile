@@ -23,7 +23,8 @@ test-sglang: $(SGLANG)/.installed
 	$(SGLANG)/bin/pytest tests/sglang
 
 test-frameworks: $(FRAMEWORKS)/.installed
-	$(FRAMEWORKS)/bin/pytest tests/frameworks --ignore tests/frameworks/releases
+	$(FRAMEWORKS)/bin/pytest tests/frameworks --ignore tests/frameworks/releases --ignore tests/frameworks/quantizers
+	PYTHONPATH=$(FRAMEWORKS)/quantizers $(FRAMEWORKS)/bin/pytest tests/frameworks/quantizers
 
 test-vllm-releases: $(FRAMEWORKS)/.installed
 	tests/frameworks/releases/run $(FRAMEWORKS)

@@ -391,7 +391,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) sum_hashes(Step step) {
     add_to_checksum(step, copy.row, sum);
 }
 
-// Block-scaled FP8. affinec/engines/table.py has the arithmetic, under `BlockCopies`.
+// Quantized values. affinec/engines/table.py has the arithmetic, under `BlockCopies`.
 
 struct BlockPlace {
     u64 read, write, stored_scale, wanted_scale;
@@ -404,14 +404,37 @@ struct alignas(16) BlockAxis {
 
 struct alignas(16) BlockCopy {
     BlockPlace first;
+    u64 read_step;  // from the first to the second element of an access that writes one byte
     double before, after;
-    u32 accesses, first_axis, row, width, axes, work;
-    u8 read_type, write_type, rounding, dequantizes, quantizes, unused[3];
+    u32 accesses, first_axis, row, width;
+    u8 axes, work, read_type, write_type, rounding, stored, wanted, quotient;
 };
 
 static_assert(sizeof(BlockAxis) == BLOCK_AXIS_BYTES && sizeof(BlockCopy) == BLOCK_COPY_BYTES, "tables");
 
-typedef Format<u8, 4, 3, false> Quantized;
+INLINE u32 magnitude_of(float x) { return bits_of(x) & u32(Single::nan); }
+
+template <class Work> INLINE float rounded(Work value, u32 type) {
+    float result = 0;
+    with_format<float>(type, [&](auto format) { result = decode<float, decltype(format)>(encode<decltype(format)>(value)); });
+    return result;
+}
+
+INLINE u32 four_bit_code(float value, u32 codes) {
+    if (magnitude_of(value) > Single::top) return codes == CODES_FP4 ? 7 : 15;
+    // Adding a number whose last place is 1, or a half, rounds to a count of those.
+    if (codes == CODES_INT4) return (bits_of((value < -8 ? -8 : value > 7 ? 7 : value) + 0x1.8p23f) + 8) & 15;
+    const u32 magnitude = magnitude_of(value) < bits_of(6.0f) ? magnitude_of(value) : bits_of(6.0f);
+    const u32 power = magnitude < bits_of(1.0f) ? bits_of(1.0f) : magnitude & u32(Single::top);
+    const u32 places = bits_of(value_of(magnitude) + value_of(power + (22 << 23))) & 7;
+    return (places + ((power - bits_of(1.0f)) >> 22)) | bits_of(value) >> 31 << 3;
+}
+
+INLINE float four_bit_value(u32 code, u32 codes) {
+    if (codes == CODES_INT4) return float(int(code) - 8);
+    const u32 magnitude = code & 7;
+    return value_of((magnitude < 2 ? magnitude * bits_of(0.5f) : (magnitude << 22) + bits_of(0.5f)) | code >> 3 << 31);
+}
 
 INLINE BlockPlace locate(const Step &step, const BlockCopy &copy, u32 index) {
     BlockPlace place = copy.first;
@@ -432,69 +455,179 @@ INLINE BlockPlace locate(const Step &step, const BlockCopy &copy, u32 index) {
 template <class Work, int Lanes>
 INLINE void load_block_values(const BlockCopy &copy, const BlockPlace &place, float (&values)[Lanes]) {
     Work read[Lanes] = {};
-    load_values(place.read, copy.read_type, read);
-    const float scale = copy.dequantizes ? *at<const float>(place.stored_scale) : 1;
+    if (copy.stored >= CODES_FP4) {
+        const u32 codes = Lanes > 1 ? *at<const u32>(place.read / 2) : *at<const u8>(place.read / 2) >> place.read % 2 * 4;
+#pragma unroll
+        for (int i = 0; i < Lanes; i++) read[i] = four_bit_value(codes >> 4 * i & 15, copy.stored);
+    } else {
+        load_values(place.read, copy.read_type, read);
+    }
+    const float factor = copy.stored ? *at<const float>(place.stored_scale) : 1;
 #pragma unroll
     for (int i = 0; i < Lanes; i++) {
         read[i] *= Work(copy.before);
-        if (copy.dequantizes) read[i] = float(read[i]) * scale;
+        if (copy.stored) read[i] = float(read[i]) * factor;
+        values[i] = rounded(read[i], copy.rounding);
     }
-    with_format<float>(copy.rounding, [&](auto format) {
-        typedef decltype(format) F;
-#pragma unroll
-        for (int i = 0; i < Lanes; i++) values[i] = decode<float, F>(encode<F>(read[i]));
-    });
 }
 
-// Writes the elements of one access. For a checksum, it returns the bits of the one element instead.
-template <class Work, int Lanes>
-INLINE u64 finish_block_values(const BlockCopy &copy, const BlockPlace &place, const float (&values)[Lanes]) {
-    Work result[Lanes];
-#pragma unroll
-    for (int i = 0; i < Lanes; i++) result[i] = Work(values[i]) * Work(copy.after);
-    u64 bits = 0;
-    if (Lanes > 1 || copy.work == BLOCK_WRITE) store_values(place.write, copy.write_type, result);
-    else with_format<Work>(copy.write_type, [&](auto format) { bits = encode<decltype(format)>(result[0]); });
-    return bits;
-}
-
-// Vectors never have an f64 at either end.
-template <int Lanes> INLINE u64 run_block_access(const BlockCopy &copy, const BlockPlace &place) {
-    float values[Lanes] = {};
+// The same, divided by their factor if they are to be quantized. Vectors never have an f64 at either end.
+template <int Lanes> INLINE void load_quotients(const BlockCopy &copy, const BlockPlace &place, float (&values)[Lanes]) {
     if (copy.read_type != TYPE_F64) load_block_values<float>(copy, place, values);
     else if constexpr (Lanes == 1) load_block_values<double>(copy, place, values);
+    if (!copy.wanted) return;
+    const float factor = *at<const float>(place.wanted_scale), reciprocal = 1 / factor;
+#pragma unroll
+    for (int i = 0; i < Lanes; i++) {
+        if (copy.quotient == DIVIDE_BY_RECIPROCAL) {
+            values[i] *= reciprocal;
+            continue;
+        }
+        values[i] /= factor;
+        if (copy.quotient == DIVIDE_ROUNDED) values[i] = rounded(values[i], copy.rounding);
+        if (copy.wanted == CODES_FP4 && values[i] == 0) values[i] = 0;  // of either sign
+    }
+}
+
+template <class Work, int Lanes>
+INLINE void store_block_values(const BlockCopy &copy, const BlockPlace &place, const float (&values)[Lanes]) {
+    Work result[Lanes];
+#pragma unroll
+    for (int i = 0; i < Lanes; i++) result[i] = Work(copy.wanted ? rounded(values[i], TYPE_F8E4M3) : values[i]) * Work(copy.after);
+    store_values(place.write, copy.write_type, result);
+}
+
+// Writes the codes of one access: a word, a byte, or half of one.
+template <int Lanes> INLINE void store_codes(const BlockCopy &copy, BlockPlace place, float (&values)[Lanes]) {
+    u32 codes = 0;
+#pragma unroll
+    for (int i = 0; i < Lanes; i++) codes |= four_bit_code(values[i], copy.wanted) << 4 * i;
+    if constexpr (Lanes > 1) {
+        *at<u32>(place.write / 2) = codes;
+    } else if (copy.width == 2) {
+        place.read += copy.read_step;
+        load_quotients(copy, place, values);
+        *at<u8>(place.write / 2) = u8(codes | four_bit_code(values[0], copy.wanted) << 4);
+    } else {  // another thread may write the other half
+        u32 *word = at<u32>(place.write / 8 * 4);
+        atomicAnd(word, ~(15u << place.write % 8 * 4));
+        atomicOr(word, codes << place.write % 8 * 4);
+    }
+}
+
+template <int Lanes> INLINE void run_block_access(const BlockCopy &copy, const BlockPlace &place) {
+    float values[Lanes] = {};
+    load_quotients(copy, place, values);
     if (copy.work == BLOCK_MAXIMA) {
         u32 largest = 0;
 #pragma unroll
-        for (int i = 0; i < Lanes; i++) {
-            const u32 magnitude = bits_of(values[i]) & u32(Single::nan);
-            if (magnitude > largest) largest = magnitude;
-        }
+        for (int i = 0; i < Lanes; i++)
+            if (magnitude_of(values[i]) > largest) largest = magnitude_of(values[i]);
         // A maximum only grows, so a stale read costs at most a needless atomic operation.
         if (largest > *at<const u32>(place.wanted_scale)) atomicMax(at<u32>(place.wanted_scale), largest);
-        return 0;
+    } else if (copy.wanted >= CODES_FP4) {
+        store_codes(copy, place, values);
+    } else if (copy.write_type != TYPE_F64) {
+        store_block_values<float>(copy, place, values);
+    } else if constexpr (Lanes == 1) {
+        store_block_values<double>(copy, place, values);
     }
-    if (copy.quantizes) {
-        const float reciprocal = 1 / *at<const float>(place.wanted_scale);
-#pragma unroll
-        for (int i = 0; i < Lanes; i++) values[i] = decode<float, Quantized>(encode<Quantized>(values[i] * reciprocal));
-    }
-    if constexpr (Lanes == 1)
-        if (copy.write_type == TYPE_F64) return finish_block_values<double>(copy, place, values);
-    return finish_block_values<float>(copy, place, values);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) run_blocks(Step step) {
     const auto tile = find_tile<BlockCopy>(step, COPY_ACCESSES);
     const BlockCopy &copy = tile.copy;
-    u64 sum = 0;
 #pragma unroll 1
     for (u32 i = 0, index = tile.first; i < COPY_ACCESSES && index < copy.accesses; i++, index += THREADS) {
-        const BlockPlace place = locate(step, copy, index);
-        if (copy.width > 1) run_block_access<SINGLE_LANES>(copy, place);
-        else sum += hash(run_block_access<1>(copy, place), place.write);
+        if (copy.width == SINGLE_LANES) run_block_access<SINGLE_LANES>(copy, locate(step, copy, index));
+        else run_block_access<1>(copy, locate(step, copy, index));
     }
-    if (copy.work == BLOCK_CHECKSUM) add_to_checksum(step, copy.row, sum);
+}
+
+// Scales. affinec/engines/table.py has the fields and the arithmetic, under `SCALE_RUN`.
+
+struct ScaleRun {
+    u64 work, rule, codes, dtype, scale_type, count, read, scales, factors, global_scale;
+    u64 accesses, number;
+};
+
+static_assert(sizeof(ScaleRun) == SCALE_RUN_BYTES, "tables");
+
+constexpr float LEAST_POWER = 0x1p-127f;
+
+// By their bits, so that a NaN stays.
+INLINE float at_least(float value, float least) { return bits_of(value) < bits_of(least) ? least : value; }
+
+INLINE float instead_of(float number, float value, float other) { return value == number ? other : value; }
+
+INLINE float power_of(u32 exponent) {
+    return exponent == 255 ? value_of(u32(Single::nan)) : at_least(value_of(exponent << 23), LEAST_POWER);
+}
+
+INLINE float global_scale_of(const ScaleRun &run, float maximum) {
+    if (run.rule == RULE_MODELOPT) return instead_of(0, maximum / 2688, 1);
+    const float inverse = rounded(1 / at_least(maximum, run.dtype == TYPE_F16 ? 0x1p-14f : 0x1p-126f), run.dtype);
+    return instead_of(value_of(u32(Single::top)), rounded(inverse * 2688, run.dtype), 1);
+}
+
+INLINE u32 exponent_of(const ScaleRun &run, float maximum) {
+    const bool is_fp4 = run.codes == CODES_FP4;
+    if (run.rule == RULE_RCEIL) {
+        const float ratio = maximum / (is_fp4 ? 6 : 448);
+        return ratio <= LEAST_POWER ? 0 : (bits_of(ratio) + (1 << 23) - 1) >> 23;
+    }
+    if (run.rule == RULE_EVEN && run.dtype == TYPE_F16) {  // affinec/engines/host/scales.py says why
+        if (maximum < 0x1.8p-15f) return Single::bias;
+        maximum = at_least(maximum, 0x1p-14f);
+    }
+    const u32 exponent = (bits_of(maximum) + (run.rule == RULE_EVEN ? 1 << 21 : 0)) >> 23, headroom = is_fp4 ? 2 : 8;
+    return exponent < headroom ? 0 : exponent - headroom;
+}
+
+INLINE float scale_of(const ScaleRun &run, float maximum, float global_scale) {
+    if (run.rule == RULE_FP8 || run.rule == RULE_FP8_POWER_OF_TWO) {
+        const float scale = at_least(maximum, 1e-4f) / 448;
+        if (run.rule == RULE_FP8 || bits_of(maximum) >= Single::top) return scale;
+        return value_of((bits_of(scale) + (1 << 23) - 1) & u32(Single::top));
+    }
+    if (bits_of(maximum) >= Single::top) return value_of(u32(Single::nan));
+    if (run.work == MAKE_GLOBAL) return global_scale_of(run, maximum);
+    if (run.rule == RULE_ABSMAX) {
+        const float epsilon = run.dtype == TYPE_BF16 ? 0x1p-7f : run.dtype == TYPE_F16 ? 0x1p-10f : 0x1p-23f;
+        return instead_of(0, rounded(maximum / (run.codes == CODES_INT4 ? 7.5f : 448), run.dtype), epsilon);
+    }
+    if (run.rule == RULE_QAT) return at_least(maximum / 7, 1e-5f);
+    if (run.rule == RULE_NVFP4)
+        return instead_of(0, rounded(global_scale * rounded(maximum / 6, run.dtype), TYPE_F8E4M3), 0.125f);
+    if (run.rule == RULE_MODELOPT)
+        return rounded(at_least(instead_of(0, maximum / (global_scale * 6), 1), 0x1p-9f), TYPE_F8E4M3);
+    return power_of(exponent_of(run, maximum));
+}
+
+INLINE void make_scale(const ScaleRun &run, u32 index) {
+    const bool has_global = (run.rule == RULE_NVFP4 || run.rule == RULE_MODELOPT) && run.work != MAKE_GLOBAL;
+    const float global_scale = has_global ? *at<const float>(run.global_scale) : 1;
+    const u64 offset = u64(index) * size_of(run.scale_type);
+    float scale[1] = {};
+    if (run.work == MAKE_STORED) {
+        if (run.scale_type == TYPE_U8) scale[0] = power_of(*at<const u8>(run.read + offset));
+        else load_values(run.read + offset, run.scale_type, scale);
+    } else {
+        scale[0] = scale_of(run, entry<float>(run.read, index), global_scale);
+        if (run.scale_type == TYPE_U8) *at<u8>(run.scales + offset) = u8(bits_of(scale[0]) >> 23);
+        else store_values(run.scales + offset, run.scale_type, scale);
+        if (run.work == MAKE_GLOBAL) return;
+        if (run.rule == RULE_FLOOR) scale[0] = at_least(scale[0], 2 * LEAST_POWER);
+        if (run.rule == RULE_RCEIL) scale[0] = instead_of(LEAST_POWER, scale[0], 1);
+    }
+    *at<float>(run.factors + sizeof(float) * index) = run.rule == RULE_NVFP4 ? scale[0] / global_scale : scale[0] * global_scale;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) run_scales(Step step) {
+    const auto tile = find_tile<ScaleRun>(step, COPY_ACCESSES);
+#pragma unroll 1
+    for (u32 i = 0, index = tile.first; i < COPY_ACCESSES && index < tile.copy.count; i++, index += THREADS)
+        make_scale(tile.copy, index);
 }
 
 // Low-rank factors, merged into weights. affinec/engines/table.py has the fields and the arithmetic, under `MERGE`.

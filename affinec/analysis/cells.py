@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from affinec.errors import LimitError
-from affinec.geometry.columns import Ints, bounds_of, expand, ints, rows_of
-from affinec.ir.layout import LOCAL, LOGICAL, Buffer, LayoutIR, Part, Shape
+from affinec.geometry.columns import Ints, bounds_of, expand, ints, max_by, rows_of
+from affinec.ir.layout import LOCAL, LOGICAL, Buffer, LayoutIR, Shape
 from affinec.plan.readings import Readings
 from affinec.schedule.expand.messages import slices_of
 from affinec.schedule.expand.process import RECEIVE, SEND, ProcessSchedule
@@ -50,7 +50,7 @@ class ProcessCells:
     first: Ints  # by index into `Plan.buffers`: the buffer's first cell
     buffers: _Arrays
     tensors: _Arrays
-    first_scale: dict[tuple[int, int], int]  # by tensor of the plan and use: the first cell of computed scales
+    first_computed: dict[tuple[int, int], int]  # by tensor of the plan and use: the first cell of what is computed
 
 
 class Summand(NamedTuple):
@@ -99,16 +99,17 @@ def _check_size(program: ProgramIR) -> None:
         )
 
 
-def _computed_scales(program: ProgramIR) -> Iterator[tuple[tuple[int, int], Buffer]]:
-    """The scales that the source computes, as if they were buffers, by tensor of the plan and use."""
+def _computed(program: ProgramIR) -> Iterator[tuple[tuple[int, int], Buffer]]:
+    """What the source computes, as if it were buffers, by tensor of the plan and use."""
     if program.plan.computes:
         readings = Readings(program.source, program.target)
         for number, tensor in enumerate(program.plan.tensors):
-            for use, (held, _, cover) in enumerate(readings.of.get(tensor.name, ())):
-                if cover and cover.scales.name == tensor.name:
-                    shapes = tuple(map(tuple, cover.extent.tolist()))
-                    parts = (Part(tensor.name, cover.pieces),)
-                    yield (number, use), Buffer(tensor.name, tensor.dtype, held.buffer.spread, shapes, parts)
+            for use, (_, buffer, part) in enumerate(readings.uses(tensor) if tensor.name in readings.of else ()):
+                sizes = max_by(part.pieces.variant, part.base + part.pieces.blocks.last(LOCAL) + 1, len(buffer.shapes))
+                yield (
+                    (number, use),
+                    Buffer(tensor.name, tensor.dtype, buffer.spread, tuple(zip(sizes.tolist())), (part,)),
+                )
 
 
 def cells_of(program: ProgramIR) -> dict[int, ProcessCells]:
@@ -116,9 +117,7 @@ def cells_of(program: ProgramIR) -> dict[int, ProcessCells]:
     declared = {**program.source.tensors, **program.target.tensors}
     tensors = _Arrays.of(list(declared), [tensor.shape for tensor in declared.values()])
     origin = dict(zip(declared, tensors.starts.tolist(), strict=False))
-    # Quantized values stand for the elements that they are computed from.
-    origin |= {t.name: origin[t.base] for t in declared.values() if t.derived and not t.derived.is_scales}
-    covers = list(_computed_scales(program))
+    covers = list(_computed(program))
     sides = [
         ("source", program.source, 0, {process: rank for rank, process in program.endpoints.source.items()}),
         ("target", program.target, len(program.source.buffers), {p: r for r, p in program.endpoints.target.items()}),
@@ -147,17 +146,17 @@ def cells_of(program: ProgramIR) -> dict[int, ProcessCells]:
                 element[cells] = origin[part.tensor] + pieces.address_of(rows, index, LOGICAL)
                 addend[:, cells] = ints(_addend(layout, rank, part.partial))[:, None]
         sources = int(buffers.starts[sum(side == "source" for side, *_ in held)])
-        first_scale = {key: int(start) for (key, _), start in zip(computed, buffers.starts, strict=False)}
-        result[process] = ProcessCells(element, addend, sources, first, buffers, tensors, first_scale)
+        first_computed = {key: int(start) for (key, _), start in zip(computed, buffers.starts, strict=False)}
+        result[process] = ProcessCells(element, addend, sources, first, buffers, tensors, first_computed)
     return result
 
 
 def _moves(mine: ProcessSchedule, own_cells: ProcessCells) -> CellMoves:
     series, members, steps = mine.series, mine.members, steps_of(mine)
     first = own_cells.first[members.buffer]
-    if own_cells.first_scale:
+    if own_cells.first_computed:
         first = ints(
-            [own_cells.first_scale.get((t, use), at) for t, use, at in rows_of(members.tensor, members.use, first)]
+            [own_cells.first_computed.get((t, use), at) for t, use, at in rows_of(members.tensor, members.use, first)]
         )
 
     def cells(member: Ints, start: Ints, stop: Ints) -> Ints:

@@ -15,10 +15,9 @@ from affinec.analysis.trace import chrome_trace
 from affinec.analysis.units import format_bytes
 from affinec.geometry.columns import Floats, Ints, bounds_of, distinct, ints, sum_by
 from affinec.geometry.meter import within_memory
-from affinec.ir.dtypes import DType
 from affinec.ir.schedule import Flows, Routes
 from affinec.ir.topology import Topology, topology_to_json
-from affinec.plan.exchanges import maxima_exchange, scale_fetch
+from affinec.plan.exchanges import fetch_for, maxima_exchange
 from affinec.plan.readings import Readings
 from affinec.schedule.flows import Demand, find_flows
 from affinec.schedule.program import ProgramIR
@@ -133,13 +132,12 @@ def _scale_notes(program: ProgramIR) -> tuple[str, ...]:
     if not program.plan.computes:
         return ()
     source, readings, nbytes = program.source, Readings(program.source, program.target), 0
-    for spec in filter(None, [scale_fetch(source, readings), maxima_exchange(source, readings)[0]]):
+    for spec in filter(None, [fetch_for(source, readings), maxima_exchange(source, readings)[0]]):
         for buffer in spec.target.buffers:
-            nbytes += DType.f32.size * int(ints(buffer.shapes)[buffer.spread.variants].sum())
+            assert buffer.dtype is not None
+            nbytes += buffer.dtype.size * int(ints(buffer.shapes)[buffer.spread.variants].sum())
     exchange = f"exchange at most {format_bytes(nbytes)}" if nbytes else "need no exchange"
-    return (
-        f"The source's ranks {exchange} to settle the FP8 scales. That, and computing them, is not in the estimate.",
-    )
+    return (f"The source's ranks {exchange} to settle the scales. That, and computing them, is not in the estimate.",)
 
 
 @within_memory("pricing")

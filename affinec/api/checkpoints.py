@@ -16,6 +16,7 @@ from affinec.formats.registry import outputs, resolve_target
 from affinec.formats.safetensors import Safetensors
 from affinec.ir.dtypes import DType
 from affinec.ir.sizes import bytes_of
+from affinec.layouts.presets.quantizing import quantizing
 from affinec.layouts.presets.specs import Preset
 
 
@@ -107,18 +108,12 @@ def request_of(
     return conversion.Request(None if to is None else replace(layout, as_typed=to), choices, options)
 
 
-def _quantizing(preset: Preset, method: object, to: str | None) -> Preset:
-    if method != "fp8":
-        raise OptionError(f"{option('quantize')} takes fp8, not {method!r}", help="no other method can be written")
+def _quantizing(preset: Preset, scheme: str, to: str | None) -> Preset:
     if to is None:
         raise OptionError(
             f"{option('quantize')} does not go with {option('spec')}: a spec has the views `quantize` and `scales`"
         )
-    if not preset.options.get("fp8", 1):
-        raise OptionError(f"{option('quantize', 'fp8')} contradicts `{to}`")
-    if "fp8" not in preset.known_options:
-        raise OptionError(f"`{to}` has no place for FP8 scales", help="the presets hf and vllm have")
-    return replace(preset, options={**preset.options, "fp8": 1})
+    return quantizing(replace(preset, as_typed=to), scheme)
 
 
 def without_dtype(preset: Preset) -> tuple[Preset, DType | None]:

@@ -14,11 +14,9 @@ from affinec.api.optimizers import OptimizerLoad, Progress
 from affinec.api.peft_targets import has_lora_layers, loads_of
 from affinec.checkpoint.decide.adapters import AdapterUse, with_adapter_applied
 from affinec.checkpoint.decide.conversion import identified, read_weights
-from affinec.checkpoint.decide.fp8 import read_fp8
 from affinec.checkpoint.decide.layouts import Input, Opened, PathText
 from affinec.checkpoint.decide.pairing import pair
-from affinec.checkpoint.decide.quantized import find_quantization
-from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_ignored_scales
+from affinec.checkpoint.decide.quantizing import read_quantized
 from affinec.checkpoint.decide.weights import Choices, Weights
 from affinec.checkpoint.execute.replicas import describe_conflicts, differing, readers_of_replicas
 from affinec.checkpoint.execute.workers import memory_beside_caller
@@ -37,7 +35,7 @@ from affinec.errors import (
 from affinec.formats.base import Checkpoint, refuse_unpublished
 from affinec.geometry.columns import Ints, ints
 from affinec.ir.budget import whole_number
-from affinec.ir.dtypes import FLOAT_BITS, as_dtype
+from affinec.ir.dtypes import FLOAT_BITS, DType, as_dtype
 from affinec.ir.layout import Buffer, LayoutIR
 from affinec.ir.plan import Plan
 from affinec.layouts.dsl.config import config_value
@@ -46,7 +44,7 @@ from affinec.layouts.dtensor.group_state import Description, GroupState
 from affinec.layouts.dtensor.live_state import LiveState
 from affinec.layouts.dtensor.megatron_run import fitted_to_modules
 from affinec.layouts.dtensor.state_layout import state_layout
-from affinec.layouts.fp8 import SCALES, quantized_as, under_file_names
+from affinec.layouts.presets.quantizing import options_of, quantizing
 from affinec.layouts.presets.specs import Preset, tensors_of
 from affinec.lower.gather import LoadCopier
 from affinec.lower.spaces import Bytes, Shards
@@ -56,6 +54,11 @@ from affinec.model.tensor_map import TensorMap
 from affinec.model.transformers.buffers import computed_buffers, set_buffers
 from affinec.model.transformers.child import one_child
 from affinec.plan.planner import plan_transfers
+from affinec.quant.configs import configured_method, quantized_as
+from affinec.quant.derived import as_declared, filled_from, half_dtype, under_file_names, with_derived
+from affinec.quant.recognise import chosen_rule, find_quantization, further_components, is_calibrated
+from affinec.quant.scheme import Scheme
+from affinec.quant.unscaled import check_unscaled_casts, refuse_ignored_scales, require_scales
 from affinec.runtime import devices
 from affinec.runtime.bind.aliasing import overlapping
 from affinec.runtime.bind.buffers import TensorSpace, buffer_fault, torch_dtype
@@ -70,6 +73,7 @@ _KEYWORDS = (
     "adapter",
     "base_only",
     "optimizer",
+    "quantize",
 )
 
 
@@ -83,6 +87,7 @@ def load_into(
     device: torch.device | str | None = None,
     strict: bool | None = None,
     ignore: Sequence[str] = (),
+    quantize: str | None = None,
     allow_mismatch: bool = False,
     allow_unscaled: bool = False,
     adapter: PathText | None = None,
@@ -120,12 +125,16 @@ def load_into(
             if preset is None:
                 fills = []  # all are checked before any is written
                 for source, part in _loads(opened, input, state, base_only):
-                    fills.append(_planned(source, part, bool(state.config), strict, allow_unscaled, optimizer))
+                    fills.append(
+                        _planned(source, part, bool(state.config), strict, allow_unscaled, optimizer, quantize)
+                    )
                 for fill in fills:
                     fill()
             else:
                 opened = with_adapter_applied(opened, input, base_only, AdapterUse(memory_beside_caller()))
-                _load_preset(opened, state, replace(Preset.parse(preset), as_typed=preset), rank, device, choices)
+                _load_preset(
+                    opened, state, replace(Preset.parse(preset), as_typed=preset), rank, device, choices, quantize
+                )
     for module, values in buffers:
         set_buffers(module, values)
     saved = opened.checkpoint.state
@@ -151,6 +160,7 @@ def _planned(
     strict: bool | None,
     allow_unscaled: bool,
     optimizer: torch.optim.Optimizer | None,
+    quantize: str | None,
 ) -> Callable[[], None]:
     """Pairs the tensors, and returns what fills them."""
     if not (tensors := state.tensors()):
@@ -164,13 +174,11 @@ def _planned(
     apart = Description([entry._replace(tied_to=entry.name) for entry in entries], {0: position})
     layout = state_layout(GroupState("target", [apart], None, {}, []), tensor_map=TensorMap())
 
-    weights = Weights(opened.checkpoint, opened.layout, opened.config)
-    if any(name.endswith(SCALES) for name in tensors) or find_quantization({}, tensors_of(layout)):
-        weights = replace(weights, layout=under_file_names(weights.layout))
-    else:
-        weights = read_fp8(weights, Preset("hf", {"fp8": 0}), None)
+    weights, layout, rule = _with_schemes(
+        Weights(opened.checkpoint, opened.layout, opened.config), layout, state, quantize
+    )
     paired = pair(weights, layout, same_memory, thorough=strict is not False)
-    source, layout = paired.source, paired.target
+    source, layout = paired.source, _made_from(paired.source, paired.target, state, rule)
     unused = [name for name in paired.unused if not state.ignores(name) and name not in state]
     if unused and strict is not False:
         text = f"{opened.checkpoint.path} has {some(unused)}, which the target lacks"
@@ -197,6 +205,48 @@ def _planned(
     return fill
 
 
+def _with_schemes(
+    weights: Weights, target: LayoutIR, state: LiveState, quantize: str | None
+) -> tuple[Weights, LayoutIR, Scheme | None]:
+    """Both sides with the components of their weights joined, and the rule to quantize by."""
+    config = state.config if configured_method(state.config) else weights.config
+    found = find_quantization(config, target.forms, trusts_shapes=True)
+    rule = chosen_rule(quantize, found.scheme if found else None, "the target")
+    joined = read_quantized(weights, Preset("hf", {"fp8": 0}), None)
+    if found and (not found.scheme or joined.quantization):  # it can only be copied
+        return replace(weights, layout=under_file_names(weights.layout)), target, rule
+    if found and found.scheme:
+        target = require_scales(with_derived(target, found.scheme, found.weights, DType.f32), {}, "target")
+    return joined, target, rule
+
+
+def _made_from(source: LayoutIR, target: LayoutIR, state: LiveState, rule: Scheme | None) -> LayoutIR:
+    """The target keeps those scales of activations that the source lacks."""
+    if not target.is_quantized:
+        return target
+    kept = {name for name in target.tensors if is_calibrated(name) and name not in source.tensors}
+    buffers = tuple(buffer for buffer in target.buffers if not any(part.tensor in kept for part in buffer.parts))
+    rounding = half_dtype({name: as_dtype(each.dtype) for name, each in state.tensors().items()}, state.config)
+    return filled_from(source, replace(target, buffers=buffers), rounding, rule)
+
+
+def _preset_as_given(preset: Preset, opened: Opened, state: LiveState, quantize: str | None) -> Preset:
+    """With the scheme of the buffers that were given, or else with the one that the user names."""
+    if not state or not preset.knows_scales:
+        return preset if quantize is None else quantizing(preset, quantize)
+    forms = {name: (as_dtype(each.dtype), tuple(each.shape)) for name, each in state.tensors().items()}
+    config = state.config if configured_method(state.config) else opened.config
+    found = find_quantization(config, forms, trusts_shapes=True)
+    stored = find_quantization(opened.config, under_file_names(opened.layout).forms)
+    wanted = chosen_rule(quantize, found.scheme if found else None, "the target") or (found and found.scheme)
+    if preset.quantizes is not None or (found and not wanted):
+        return preset
+    if not wanted:
+        return replace(preset, options={"fp8": 0, **preset.options}) if stored and stored.scheme else preset
+    is_copy = quantize is None and stored and stored.scheme and stored.scheme.stores_like(wanted)
+    return preset if is_copy else replace(preset, options={**options_of(wanted), **preset.options})
+
+
 def _load_preset(
     opened: Opened,
     state: LiveState,
@@ -204,21 +254,23 @@ def _load_preset(
     rank: int | None,
     device: torch.device | str | None,
     choices: Choices,
+    quantize: str | None,
 ) -> None:
     preset, dtype = without_dtype(fitted_to_modules(preset, state.modules, opened.config))
     stored = tensors_of(under_file_names(opened.layout))
-    has_scales, wants_scales = (any(name.endswith(SCALES) for name in names) for names in (stored, state))
-    if state and "fp8" in preset.known_options and has_scales != wants_scales:
-        preset = replace(preset, options={"fp8": int(wants_scales), **preset.options})
+    preset = _preset_as_given(preset, opened, state, quantize)
     # A tensor of the model is needed to lay out the preset, even if its buffer is ignored.
     ignored = [name for name in stored if state.ignores(name)]
     model = identified(Weights(opened.checkpoint, opened.layout, opened.config)).model if ignored else None
     needed = model.placed.union(model.shapes) if model else frozenset()
-    ignored = [name for name in ignored if name.removesuffix(SCALES) not in needed]
+    of_needed = {name for weight, *names in further_components(stored) if weight in needed for name in names}
+    ignored = [name for name in ignored if name not in needed and name not in of_needed]
     choices = choices._replace(dtype=dtype, ignore=ignored)
     weights, layout = read_weights(opened, preset, choices, memory_beside_caller())
     rank, tensors = _rank_in(layout, preset, rank), state.tensors()
     if state:
+        if layout.is_quantized and dtype is None:
+            layout = as_declared(_made_from(weights.layout, layout, state, preset.scheme if quantize else None))
         layout = _as_given(layout, rank, state, weights, casts=dtype is None)
         if dtype is None:
             check_unscaled_casts(weights.layout, layout, opened.config, choices.allow_unscaled)

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from affinec.api.live_fp8 import preset_target, refuse_other_quantization, state_target
+from affinec.api.live_quantized import QuantizedSides
 from affinec.api.program import compile
-from affinec.checkpoint.decide.unscaled import check_unscaled_casts, refuse_ignored_scales
 from affinec.cluster.agreement import all_or_none, connected
 from affinec.cluster.control import Control
 from affinec.errors import AffinecError, InvalidMapError
@@ -28,12 +27,13 @@ from affinec.layouts.dtensor.exchange import gather_sides
 from affinec.layouts.dtensor.group_state import GroupState
 from affinec.layouts.dtensor.live_state import LiveState, LiveTarget, Weights
 from affinec.layouts.dtensor.state_layout import state_layout
-from affinec.layouts.presets.specs import Preset, config_tensors, fitted_config, preset_layout, tensor_dtypes
+from affinec.layouts.presets.specs import Preset, config_tensors, fitted_to_buffers, preset_layout, tensor_dtypes
 from affinec.model.config_differences import refuse_another_model
 from affinec.model.identify import Origin, identify
 from affinec.model.pairing import identify_like
 from affinec.model.tensor_map import Shapes
 from affinec.model.wrappers import adapted_target_error, adapter_error, may_be_wrapped
+from affinec.quant.unscaled import check_unscaled_casts, refuse_ignored_scales
 from affinec.runtime.transfer import Transfer
 
 _OF_QUANTIZED = re.compile(r"(scale|zero|g_idx|absmax|quant)[^.]*$")
@@ -48,6 +48,7 @@ def prepare_state_dicts(
     target_preset: str | None = None,
     config: object = None,
     ignore: Sequence[str] = (),
+    quantize: str | None = None,
     allow_unscaled: bool = False,
     budget: StagingBudget | None = None,
     topology: Topology | None = None,
@@ -68,7 +69,7 @@ def prepare_state_dicts(
             live_target = LiveTarget(target, "target", ignore, unwrap or not isinstance(target, Mapping))
             given = {"source": (live_source, source_preset), "target": (live_target, target_preset)}
             sides = gather_sides(control, given, config)
-            if unwrap or not _needs_unwrapping(control, sides["source"], sides["target"]):
+            if unwrap or not _needs_unwrapping(control, sides["source"], sides["target"], quantize):
                 break
         with all_or_none(control):
             for ours, theirs in product(sides["source"].model_configs, sides["target"].model_configs):
@@ -76,7 +77,7 @@ def prepare_state_dicts(
             for live in (live_source, live_target):
                 refuse_ignored_scales(live.ignored, live, "`ignore`")
             with _blaming_adapters(sides["source"], sides["target"]):
-                spec = _spec(sides["source"], sides["target"])
+                spec = _spec(sides["source"], sides["target"], quantize)
             check_unscaled_casts(spec.source, spec.target, sides["source"].config, allow_unscaled)
             program = compile(spec, budget=budget, topology=topology)
             _ = program.digest  # `prepare` needs it before it can send heartbeats, and a large one takes seconds
@@ -88,12 +89,12 @@ def prepare_state_dicts(
     )
 
 
-def _needs_unwrapping(control: Control, source: GroupState, target: GroupState) -> bool:
+def _needs_unwrapping(control: Control, source: GroupState, target: GroupState, quantize: str | None) -> bool:
     if not may_be_wrapped(source.entries) and not may_be_wrapped(target.entries):
         return False
     fits = False
     with all_or_none(control), contextlib.suppress(AffinecError):
-        _spec(source, target)
+        _spec(source, target, quantize)
         fits = True
     return not control.reduce(fits, all)
 
@@ -139,9 +140,8 @@ def _preset_source(source: GroupState) -> LayoutIR:
     dtypes = {name: dtype for name, (dtype, _) in source.forms.items()}
     if "model.embed_tokens.weight" in source.tied.get("lm_head.weight", ()):
         del dtypes["lm_head.weight"]  # it is no tensor of its own
-    config = fitted_config(source.config, source.preset, dtypes)
-    tensors = tensor_dtypes(config, source.preset, dtypes)
-    return _on_processes(source, preset_layout(config, source.preset, tensors))
+    config, preset = fitted_to_buffers(source.config, source.preset, {name: source.forms[name] for name in dtypes})
+    return _on_processes(source, preset_layout(config, preset, tensor_dtypes(config, preset, dtypes)))
 
 
 def _wanted_names(source: GroupState, target: GroupState) -> Collection[str]:
@@ -156,13 +156,14 @@ def _keeps_keys(source: GroupState, target: GroupState, preset: Preset) -> bool:
     return not preset.cuts_by_heads and bool(target.entries) and target.entries.keys() <= source.entries.keys()
 
 
-def _spec(source: GroupState, target: GroupState) -> Spec:
-    first = _preset_source(source) if source.preset else state_layout(source, wanted=_wanted_names(source, target))
-    refuse_other_quantization(source, target)
+def _spec(source: GroupState, target: GroupState, quantize: str | None) -> Spec:
+    sides = QuantizedSides(source, target, quantize)
+    source, target = sides.source, sides.target
+    first = _preset_source(source) if source.preset else sides.source_layout(_wanted_names(source, target))
     if target.preset:
-        first, second = preset_target(first, source, target)
+        first, second = sides.preset_layouts(first)
         return Spec(first, _on_processes(target, second), {})
-    first, second = state_target(first, source, target)
+    second = sides.target_layout(first)
     taken = {second.tensors[part.tensor].base for buffer in second.buffers for part in buffer.parts}
     for name, tensor in first.tensors.items():
         if tensor.numel and tensor.base not in taken:

@@ -73,7 +73,8 @@ def command(
     defines: Defines = None,
     dtype: Annotated[str | None, typer.Option(metavar="DTYPE", help="Store floating tensors in this type.")] = None,
     quantize: Annotated[
-        str | None, typer.Option(metavar="fp8", help="Store linear modules in FP8, with a scale for each block.")
+        str | None,
+        typer.Option(metavar="SCHEME", help="Quantize linear modules: fp8, fp8_channel, mxfp8, int4, mxfp4 or nvfp4."),
     ] = None,
     keep_dtype: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Tensors that --dtype and --quantize leave alone.")

@@ -10,15 +10,16 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from affinec.geometry.blocks import Blocks
+from affinec.geometry.blocks import Blocks, narrow
 from affinec.geometry.columns import Bools, Ints, bounds_of, ints
 from affinec.ir.dtypes import COPY_ONLY, SIZES, DType
+from affinec.quant.scheme import Codes
 
 READ, WRITE = 0, 1
 """The two spaces of a copy."""
 
 STORED_SCALE, WANTED_SCALE = 2, 3
-"""The further spaces of a block copy: where the f32 scale of each element's block is."""
+"""The further spaces of a block copy: where the f32 *factor* of each element's block is. `SCALE_RUN` makes those."""
 
 ZERO = -1
 """As the dtype that is read: the row reads nothing and writes zero bytes."""
@@ -133,24 +134,30 @@ class Copies:
 
 @dataclass(frozen=True, eq=False)
 class BlockCopies:
-    """Copies that quantize or dequantize. They are as `Copies`, with at most five axes and aligned scales.
+    """Copies that quantize or dequantize. They are as `Copies`, with at most five axes and aligned factors.
 
-    Each step but the first and the last is in f32, and each rounding is to nearest even:
+    A space that has 4-bit codes counts half bytes, with the low half first, and its dtype means nothing. So a row may
+    be cut anywhere. Each step but the first and the last is in f32, and each rounding is to nearest even:
 
         x = read * before                   in f64 if it reads f64
-        x = x * stored scale                if it dequantizes
+        x = x * stored factor               if it has `stored` codes
         x = rounding(x)
-        x = f8e4m3(x * (1 / wanted scale))  if it quantizes
+        x = code(x / wanted factor)         if it has `wanted` codes, with the division as `quotient` says
         write(x * after)                    in f64 if it writes f64
+
+    Codes saturate, and a NaN gets the highest positive one. An FP4 code of a true division is negative only if the
+    quotient is below zero; that of a product by the reciprocal keeps the sign of a zero too.
     """
 
     blocks: Blocks  # spaces READ, WRITE, STORED_SCALE and WANTED_SCALE
     dtypes: Ints  # [row, READ or WRITE]
     before: NDArray[np.float64]
-    dequantizes: Bools
+    stored: Ints  # `Codes`
     rounding: Ints  # a floating dtype no wider than f32
-    quantizes: Bools
+    wanted: Ints  # `Codes`
+    quotient: Ints  # `Quotient`
     after: NDArray[np.float64]
+    block_size: Ints  # the elements that share a wanted factor, if that is known
 
     def __len__(self) -> int:
         return len(self.blocks)
@@ -158,12 +165,83 @@ class BlockCopies:
     def __getitem__(self, rows: Ints | slice) -> BlockCopies:
         return BlockCopies(*(getattr(self, column.name)[rows] for column in fields(self)))
 
+    @staticmethod
+    def for_maxima(blocks: Blocks, read: Ints | int, before: NDArray[np.float64] | float = 1.0) -> BlockCopies:
+        """Rows that read plain values. `blocks` has two spaces: those, and their maxima."""
+        none, single = np.zeros(len(blocks), np.int64), np.full(len(blocks), int(DType.f32))
+        spaces = blocks.with_space(none, 0 * blocks.shape).only(0, 2, 2, 1)
+        dtypes, ones = np.column_stack([none + read, single]), np.ones(len(blocks))
+        return BlockCopies(spaces, dtypes, ones * before, none, single, none, none, ones, none)
+
+    @property
+    def packed(self) -> Bools:
+        """[row, READ or WRITE]: whether that space counts half bytes."""
+        return np.column_stack([self.stored, self.wanted]) >= Codes.FP4
+
+    @property
+    def units(self) -> Ints:
+        """[row, READ or WRITE]: the stride of elements that follow one another."""
+        return np.where(self.packed, 1, SIZES[self.dtypes])
+
+    def in_whole_bytes(self) -> tuple[Ints, BlockCopies, Bools]:
+        """Cuts the odd ends off the last axis, where that writes half bytes in a row.
+
+        Returns the row of each part, the parts, and which of them write whole bytes along that axis, in one block.
+        """
+        blocks, extent = self.blocks, self.blocks.shape[:, -1]
+        in_a_row = self.packed[:, WRITE] & (blocks.strides[:, WRITE, -1] == 1)
+        in_a_row &= ~blocks.strides[:, STORED_SCALE:, -1].any(axis=1) & ~(blocks.strides[:, WRITE, :-1] % 2).any(axis=1)
+        head = blocks.offset[:, WRITE] % 2 * in_a_row
+        tail = (extent - head) % 2 * in_a_row
+        extents = np.column_stack([head, extent - head - tail, tail])
+        rows, part = np.nonzero(extents)
+        start = (extents.cumsum(axis=1) - extents)[rows, part]
+        parts = replace(self[rows], blocks=narrow(blocks[rows], blocks.axes - 1, start, extents[rows, part]))
+        return rows, parts, in_a_row[rows] & (part == 1)
+
 
 class BlockWork(IntEnum):
     WRITE = 0
-    MAXIMA = 1  # writes nothing, and raises each wanted scale to the largest magnitude of `rounding(x)`, or to a NaN
-    CHECKSUM = 2  # for `Engine.checksums`
+    MAXIMA = 1  # writes nothing, and raises each wanted factor to the largest magnitude of `rounding(x)`, or to a NaN
 
+
+class ScaleWork(IntEnum):
+    GLOBAL = 0  # reads the largest magnitude of a matrix, and writes its global scale to `scales`
+    BLOCKS = 1  # reads the largest magnitude of each block, and writes `scales` and `factors`
+    STORED = 2  # reads stored scales, and writes `factors`
+
+
+_SCALE_RUN_FIELDS = (
+    "work",
+    "rule",
+    "codes",
+    "dtype",
+    "scale_type",
+    "count",
+    "read",
+    "scales",
+    "factors",
+    "global_scale",
+)
+SCALE_RUN = np.dtype([(name, np.int64) for name in _SCALE_RUN_FIELDS])
+"""The record that makes `count` scales or factors, which follow one another. The last four fields are addresses.
+
+Scales have the `scale_type`, of which u8 is the exponent of an f32. All else is f32, and so is the arithmetic. With `m`
+a block's largest magnitude, `M` its matrix's, `G` the global scale and `D` a rounding to the weight's `dtype`:
+
+    rule       scale                                                   factor
+    FP8        max(m, 1e-4) / 448, or that rounded up to a power of 2  the scale
+    ABSMAX     D(m / 448), or D(m / 7.5) for INT4. Zero is D's eps     the scale
+    QAT        max(m / 7, 1e-5)                                        the scale, before it is rounded to be stored
+    EVEN       2 ** (floor(log2(m)) - E), doubled from 1.75 upwards    the scale
+    FLOOR      2 ** (floor(log2(m)) - E)                               the scale, at least 2 ** -126
+    RCEIL      m / the largest code, rounded up to a power of 2        the scale, and 1 in place of 2 ** -127
+    NVFP4      e4m3(G * D(m / 6)). Zero is 1/8                         scale / G, with G = D(D(1 / M) * 2688)
+    MODELOPT   e4m3(m / (6 * G)), at least 2 ** -9. Zero is 1          scale * G, with G = M / 2688
+
+E is 2 for FP4 and 8 for FP8. A `G` that would be infinite or zero is 1. An infinity gives a NaN, but under FP8.
+A stored scale is its own factor, but for `G`. host/scales.py has two more cases of EVEN, with their reasons.
+"""
 
 _MERGE_FIELDS = (
     *("rows", "columns", "rank"),
@@ -202,12 +280,15 @@ class Engine(Protocol):
         """
 
     def bind_blocks(self, copies: BlockCopies, bounds: Ints, work: BlockWork) -> BoundCopies:
-        """Like `bind`. The scales are read at each run."""
+        """Like `bind`. The factors are read at each run."""
 
     def bind_merges(self, merges: NDArray[Any], bounds: Ints) -> BoundCopies:
         """Like `bind`, for `MERGE` records of fewer than 2**30 elements. The factors are read at each run."""
 
-    def checksums(self, copies: Copies | BlockCopies) -> NDArray[np.uint64]:
+    def bind_scales(self, runs: NDArray[Any], bounds: Ints) -> BoundCopies:
+        """Like `bind`, for `SCALE_RUN` records of fewer than 2**30 scales. One may write the factors that it reads."""
+
+    def checksums(self, copies: Copies) -> NDArray[np.uint64]:
         """For each row, the sum modulo 2**64 of a hash of each element that it would write. It writes nothing.
 
         Here the WRITE space holds no addresses but each element's flat index in its tensor, and no row is an addend

@@ -20,7 +20,7 @@ from affinec.files.text import read_json
 from affinec.formats.inputs import counts, inside
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import ints
-from affinec.ir.dtypes import COPY_ONLY, DType
+from affinec.ir.dtypes import DType
 from affinec.ir.layout import (
     LOCAL,
     LOGICAL,
@@ -32,13 +32,14 @@ from affinec.ir.layout import (
     Shape,
     Spread,
     Tensor,
-    quantized_forms,
+    components_of,
+    stored_version,
 )
 from affinec.ir.quantization import Derivation
 
 MANIFEST = "affinec.json"
-FORMAT, VERSION = "affinec checkpoint", 2
-"""Version 2 adds derived tensors and the dtypes that are only copied. A manifest with neither is version 1."""
+FORMAT, VERSION = "affinec checkpoint", 3
+"""Version 2 adds block-scaled FP8 and the dtypes that are only copied, and version 3 the other schemes."""
 
 
 def _compact(value: object, sort: bool = False) -> str:
@@ -74,7 +75,7 @@ class LayoutRecord:
 
 
 def manifest_text(record: LayoutRecord, files: list[list[str]], preset: str | None, left_out: list[str]) -> str:
-    version = 2 if any(t.derived or t.dtype in COPY_ONLY for t in record.layout.tensors.values()) else 1
+    version = stored_version(record.layout.tensors.values())
     fields = {"format": FORMAT, "version": version, "preset": preset, "files": files, "left_out": left_out}
     fields |= {"layout_sha256": record.digest, "layout": record.value}
     return "{\n" + ",\n".join(f' "{key}": {_compact(value)}' for key, value in fields.items()) + "\n}\n"
@@ -204,7 +205,7 @@ def _decode(value: dict[str, Any]) -> LayoutIR:
         raise ValueError(f"its mesh has {size} ranks")
     tensors = {t["name"]: Tensor(_text(t["name"]), DType[t["dtype"]], _shape(t["shape"])) for t in value["tensors"]}
     for name, derived in [(t["name"], Derivation.read(t["derived"])) for t in value["tensors"] if "derived" in t]:
-        made = quantized_forms(tensors[derived.of], derived.quantization)[derived.is_scales]
+        made = components_of(tensors[derived.of], derived.quantization)[derived.component]
         if made != tensors[name]._replace(derived=derived) or tensors[derived.of].derived:
             raise ValueError(f"`{name}` does not fit the tensor that it is derived from")
         tensors[name] = made

@@ -11,7 +11,7 @@ that hold the same thing share a *variant*. For `w = split(w, 0, tp)` on `mesh(r
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -22,8 +22,9 @@ import numpy as np
 from affinec.errors import Span
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import Ints, fingerprint
-from affinec.ir.dtypes import DType
-from affinec.ir.quantization import BlockQuantization, Derivation
+from affinec.ir.dtypes import COPY_ONLY, DType
+from affinec.ir.quantization import VIEWS, Derivation, Quantization
+from affinec.quant.scheme import Component
 
 LOGICAL, LOCAL = 0, 1
 """The two spaces of a piece: flat row-major element numbers in the tensor, and in the buffer."""
@@ -43,7 +44,7 @@ class Tensor(NamedTuple):
     dtype: DType | None  # None for an affine map that was given none
     shape: Shape
     span: Span | None = None
-    derived: Derivation | None = None  # if it is the quantized values, or the scales, of another tensor of the layout
+    derived: Derivation | None = None  # if it is a component, such as the scales, of another tensor of the layout
 
     @property
     def numel(self) -> int:
@@ -54,17 +55,32 @@ class Tensor(NamedTuple):
         """The name of the tensor that it is derived from, or its own."""
         return self.derived.of if self.derived else self.name
 
+    @property
+    def has_elements_of_base(self) -> bool:
+        """Whether it is its base, or the quantized values of that."""
+        return not self.derived or self.derived.component == Component.VALUES
 
-def quantized_forms(tensor: Tensor, quantization: BlockQuantization) -> tuple[Tensor, Tensor]:
-    """The values and the scales of a tensor. Their names are the views that a spec writes for them."""
-    (rows, columns), dtype, power_of_two = quantization
+
+def components_of(tensor: Tensor, quantization: Quantization) -> dict[Component, Tensor]:
+    """The derived tensors of a quantized one. Their names are the views that a spec writes for them."""
+    scheme, dtype = quantization
     rounded = tensor.name if dtype == tensor.dtype else f"cast({tensor.name}, {dtype.name})"
-    arguments = f"{rounded}, [{rows}, {columns}]" + (', "power_of_two"' if power_of_two else "")
-    values, scales = (Derivation(tensor.name, quantization, is_scales) for is_scales in (False, True))
-    return (
-        Tensor(f"quantize({arguments})", DType.f8e4m3, tensor.shape, tensor.span, values),
-        Tensor(f"scales({arguments})", DType.f32, quantization.scales_shape(tensor.shape), tensor.span, scales),
-    )
+    return {
+        each: Tensor(
+            f"{VIEWS[each]}({rounded}, {quantization.arguments})",
+            scheme.dtype_of(each, dtype),
+            scheme.shape_of(each, tensor.shape),
+            tensor.span,
+            Derivation(tensor.name, quantization, each),
+        )
+        for each in scheme.components
+    }
+
+
+def stored_version(tensors: Iterable[Tensor]) -> int:
+    """The lowest version of program files and manifests that can hold them, so that earlier releases can read it."""
+    needed = (t.derived.version if t.derived else 2 for t in tensors if t.derived or t.dtype in COPY_ONLY)
+    return max(needed, default=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,6 +172,11 @@ class LayoutIR:
     def is_quantized(self) -> bool:
         """Whether any of its tensors is derived."""
         return any(tensor.derived for tensor in self.tensors.values())
+
+    @property
+    def forms(self) -> dict[str, tuple[DType, Shape]]:
+        """The dtype and the shape of each tensor that has a dtype and is not derived."""
+        return {name: (t.dtype, t.shape) for name, t in self.tensors.items() if t.dtype is not None and not t.derived}
 
     def without_derivations(self) -> "LayoutIR":
         """The same layout, with quantized values and scales as tensors like any other."""

@@ -18,17 +18,17 @@ from affinec.geometry.columns import Ints
 from affinec.geometry.meter import within_memory
 from affinec.ir.budget import StagingBudget, TransferEndpoints
 from affinec.ir.codec import Reader, Writer
-from affinec.ir.dtypes import COPY_ONLY
 from affinec.ir.json_text import json_bytes
+from affinec.ir.layout import stored_version
 from affinec.ir.plan import Plan
 from affinec.ir.schedule import Flows, Links, Routes, Schedule, place
 from affinec.ir.topology import Topology, topology_from_json, topology_to_json
 
 MAGIC = b"\x89APROG\r\n"
-VERSION = 2
+VERSION = 3
 """Covers the layout of the file and also how a schedule expands: the order of members, segments and messages.
 
-Version 2 adds derived tensors and the dtypes that are only copied. A program with neither is written as version 1.
+Version 2 adds block-scaled FP8 and the dtypes that are only copied, and version 3 the other schemes of quantization.
 """
 
 _HEAD = struct.Struct("<8sIQQ32s")  # magic, version, bytes of the body as stored and when inflated, digest
@@ -87,10 +87,9 @@ def _body(contents: Contents) -> list[bytes | memoryview]:
 
 
 def _version(contents: Contents) -> int:
-    """The lowest that can hold a program, so that earlier releases read what they can."""
     source, target = contents[0].source.tensors, contents[0].target.tensors
     tensors = source.values() if target is source else [*source.values(), *target.values()]
-    return 2 if any(tensor.derived or tensor.dtype in COPY_ONLY for tensor in tensors) else 1
+    return stored_version(tensors)
 
 
 def _digest(body: Iterable[bytes | memoryview], version: int) -> bytes:

@@ -1,41 +1,71 @@
-"""Block-scaled FP8. docs/fp8.md has the arithmetic.
+"""The components of a quantized tensor are *derived tensors*, which layouts hold like any other.
 
-The values and the scales of a quantized tensor are *derived tensors*, which layouts hold like any other. So they are
-checked, scheduled and copied with no code of their own, and only a source that lacks them has to compute them.
+So they are checked, scheduled and copied with no code of their own, and only a source that lacks them computes them.
 """
 
 from typing import Any, NamedTuple
 
+from affinec.errors import SpecError
 from affinec.ir.dtypes import FLOAT_BITS, DType
+from affinec.quant.scheme import Component, Rule, Scheme
+
+VIEWS = dict(zip(Component, ("quantize", "scales", "global_scale", "unpacked_shape"), strict=True))
+"""What the language calls each."""
 
 
-class BlockQuantization(NamedTuple):
-    block: tuple[int, int]  # rows and columns, of the last two axes
+class Quantization(NamedTuple):
+    scheme: Scheme
     dtype: DType  # that the tensor is rounded to first
-    power_of_two: bool = False  # whether each scale is rounded up to one
 
-    def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (*shape[:-2], *(-(-size // step) for size, step in zip(shape[-2:], self.block, strict=True)))
+    @property
+    def arguments(self) -> str:
+        """Of its views, after the tensor."""
+        if (scheme := self.scheme).name != "fp8":
+            return f'"{scheme}"'
+        return str(list(scheme.block)) + (', "power_of_two"' if scheme.rule == Rule.FP8_POWER_OF_TWO else "")
+
+
+def block_fp8(rows: int, columns: int, power_of_two: bool) -> Scheme:
+    return Scheme.of("fp8", block_rows=rows, block_columns=columns, power_of_two=int(power_of_two))
 
 
 class Derivation(NamedTuple):
     """What a derived tensor is."""
 
     of: str
-    quantization: BlockQuantization
-    is_scales: bool
+    quantization: Quantization
+    component: Component
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.quantization.scheme
+
+    @property
+    def version(self) -> int:
+        """Of the first program files and manifests that can hold it."""
+        return 2 if self.scheme.name == "fp8" else 3
 
     def stored(self) -> dict[str, Any]:
-        """Its form in program files and manifests."""
-        block, dtype, power_of_two = self.quantization
-        kind = "scales" if self.is_scales else "values"
-        return {"of": self.of, "kind": kind, "block": block, "dtype": dtype.name, "power_of_two": power_of_two}
+        """Its form in those."""
+        scheme, dtype = self.quantization
+        start = {"of": self.of, "kind": self.component.value}
+        if self.version == 3:
+            return start | {"scheme": str(scheme), "dtype": dtype.name}
+        return start | {"block": scheme.block, "dtype": dtype.name, "power_of_two": scheme.rule != Rule.FP8}
 
     @staticmethod
     def read(stored: dict[str, Any]) -> "Derivation":
         """Raises `KeyError`, `TypeError` or `ValueError` if it is malformed."""
-        (rows, columns), dtype = stored["block"], DType[stored["dtype"]]
-        if not all(type(size) is int and 0 < size < 1 << 62 for size in (rows, columns)) or dtype not in FLOAT_BITS:
+        dtype, component = DType[stored["dtype"]], Component(stored["kind"])
+        try:
+            if "scheme" in stored:
+                scheme = Scheme.parse(stored["scheme"])
+            else:
+                rows, columns = stored["block"]
+                scheme = block_fp8(rows, columns, bool(stored["power_of_two"]))
+        except SpecError as error:
+            raise ValueError(error.message) from None
+        has_block = all(type(size) is int and 0 < size < 1 << 62 for size in scheme.block)
+        if not has_block or dtype not in FLOAT_BITS or component not in scheme.components:
             raise ValueError("a quantization is malformed")
-        quantization = BlockQuantization((rows, columns), dtype, bool(stored["power_of_two"]))
-        return Derivation(str(stored["of"]), quantization, {"values": False, "scales": True}[stored["kind"]])
+        return Derivation(str(stored["of"]), Quantization(scheme, dtype), component)

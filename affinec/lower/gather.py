@@ -17,6 +17,7 @@ from affinec.geometry.columns import Ints, bounds_of, ceildiv, expand, ints
 from affinec.ir.dtypes import SIZES
 from affinec.lower.assignments import Assignments
 from affinec.lower.computed import ComputedSpace
+from affinec.lower.scale_table import ScaleTable
 from affinec.lower.spaces import COMPUTED, AddressSpace, Bytes, Loader, Reads
 
 _CALL_BYTES = 8 << 10
@@ -90,7 +91,7 @@ class ComputedSource(NamedTuple):
 
     space: ComputedSpace
     source: AddressSpace
-    table: int  # the address of the scales
+    table: ScaleTable
 
 
 class Gatherer:
@@ -110,17 +111,27 @@ class Gatherer:
         for keys, copies in self.loads(assignments):
             self.copier.run(keys, copies)
 
-    def _run_computed(self, assignments: Assignments, space: ComputedSpace, source: AddressSpace, table: int) -> None:
+    def _run_computed(
+        self, assignments: Assignments, space: ComputedSpace, source: AddressSpace, table: ScaleTable
+    ) -> None:
         is_values = space.reads_values(assignments.blocks.offset[:, READ])
         keys, scales = assignments[~is_values].copies()
         if len(keys):
-            self.copier.run(keys, space.reading_scales_at(scales, table))
+            self.copier.run(keys, replace(scales, blocks=space.from_table(scales.blocks, table)))
         values = assignments[is_values]
-        rows, reading, blocks = space.real_reads(values.blocks, source)
+        rows, reading, blocks = space.real_reads(values.blocks, source, table)
         reads = space.as_assignments(reading, blocks, values.dtypes[rows, WRITE], values.factor[rows])
-        for reading, loaded in self.loads(reads, Assignments.with_all_spaces):
+        for reading, loaded in self.real_loads(reads):
             _, copies = space.block_copies(reading, loaded.blocks, table, loaded.dtypes[:, WRITE], loaded.factor)
             self.copier.run_blocks(copies)
+
+    def real_loads(self, reads: Assignments) -> Iterator[tuple[Ints, Copies]]:
+        """Like `loads`, for the real reads of computed values. Gathered words are in memory already."""
+        assert self.computed
+        gathered = self.computed.space.is_gathered[reads.key]
+        if gathered.any():
+            yield reads[gathered].with_all_spaces()
+        yield from self.loads(reads[~gathered], Assignments.with_all_spaces)
 
     def fill(self, assignments: Assignments, memory: Bytes) -> None:
         """Runs assignments whose targets are offsets in `memory`."""

@@ -9,7 +9,7 @@ import numpy as np
 from affinec.engines.table import READ
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import Bools, Ints, bounds_of, changes, expand, gather_runs, ints, order_by
-from affinec.ir.layout import LOCAL, LOGICAL, Spread
+from affinec.ir.layout import LOCAL, Spread
 from affinec.ir.plan import Batch, Plan, Template
 from affinec.lower.assignments import Assignments, BlockLowering
 from affinec.lower.computed import ComputedSpace
@@ -153,7 +153,7 @@ class PlanLowering:
         ends = [self._source_shards.number(buffers, read_ranks[reads]), shards[rows]]
         if self._computed and template.storages[0].computed:
             blocks.offset[:, READ], blocks.strides[:, READ] = self._computed.address(
-                sources, ends[0], batch.batch.tensors[tensors[rows]], template.use[read_members[reads]], LOGICAL
+                sources, ends[0], batch.batch.tensors[tensors[rows]], template.use[read_members[reads]]
             )
         read, write = template.use[read_members[bounds[regions]]], template.use[members[kept]]
         made = BlockLowering(template.storages, self._source, self._target).assign(blocks, ends, read, write, addends)

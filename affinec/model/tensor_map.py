@@ -12,23 +12,22 @@ layout through a map is to compose pieces.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from affinec.errors import InvalidMapError
 from affinec.geometry.columns import Ints, ints
-from affinec.ir.layout import LayoutIR, Part, Pieces, Shape, Spread, Tensor
+from affinec.ir.layout import LayoutIR, Part, Pieces, Shape, Spread, Tensor, components_of
 from affinec.layouts.builder import Axes, LayoutBuilder, Shard, merged_axes
 from affinec.layouts.dsl.pieces import Block, divide, reach, rescaled, window
+from affinec.model.component_links import Link, component_links
+from affinec.quant.scheme import Component, Scheme
 
 Shapes = Mapping[str, Shape]
-
-Link = tuple[int, int, int, Axes]
-"""The slot of a tensor, an offset in it, an offset in the tensor that has the link, and nested axes."""
 
 
 def nested(logical: int, local: int, axes: Iterable[tuple[int, int, int]]) -> Iterator[Block]:
@@ -137,6 +136,23 @@ class TensorMap:
         both = builder.finish()
         return TensorMap({**both.old, **kept.old}, {**both.new, **kept.new}, {**both.refused, **kept.refused})
 
+    def of_component(self, name: str, scheme: Scheme, component: Component, old: str, new: Sequence[str]) -> TensorMap:
+        """The map for a component of a quantized tensor, with these names for it and for what it becomes."""
+        shape, names, links = self.old[name]
+        linked = tuple(self.new[each] for each in names)
+        links = _shared_links(component_links(name, shape, links.links, linked, scheme, component))
+        shapes = {each: scheme.shape_of(component, of) for each, of in zip(new, linked, strict=True)}
+        return TensorMap({old: Mapped(scheme.shape_of(component, shape), tuple(new), links)}, shapes)
+
+    def in_files(self, quantized: Collection[str], scheme: Scheme) -> TensorMap:
+        """The same map, with some old tensors as the components that files have."""
+        maps = [self.only((self.old.keys() | self.refused.keys()) - set(quantized))]
+        for name in filter(self.old.__contains__, quantized):
+            for component, suffix in scheme.components.items():
+                new = [each + suffix for each in self.names(name)]
+                maps.append(self.of_component(name, scheme, component, name + suffix, new))
+        return _joined(maps)
+
     def inverse(self) -> TensorMap:
         builder = MapBuilder(self.new)
         for old, (shape, names, links) in self.old.items():
@@ -182,13 +198,39 @@ class TensorMap:
             )
 
 
+_shared_links = lru_cache(maxsize=256)(TensorLinks)
+
+
+def _joined(maps: Sequence[TensorMap]) -> TensorMap:
+    """Of maps that have no old tensor in common."""
+    return TensorMap(
+        *(dict(item for each in maps for item in getattr(each, side).items()) for side in ("old", "new", "refused"))
+    )
+
+
+def _with_derived(layout: LayoutIR, tensor_map: TensorMap) -> tuple[TensorMap, dict[str, Tensor]]:
+    """The map for a layout's derived tensors too, and all that its tensors become."""
+    maps, tensors = [tensor_map], tensor_map.tensors(each for each in layout.tensors.values() if not each.derived)
+    for tensor in layout.tensors.values():
+        if derived := tensor.derived:
+            new = [
+                components_of(tensors[name], derived.quantization)[derived.component]
+                for name in tensor_map.names(derived.of)
+            ]
+            tensors |= {each.name: each for each in new}
+            if derived.of in tensor_map.old:
+                names = [each.name for each in new]
+                maps.append(tensor_map.of_component(derived.of, derived.scheme, derived.component, tensor.name, names))
+    return _joined(maps) if len(maps) > 1 else tensor_map, tensors
+
+
 def _width(tensor: Tensor) -> int:
     return 0 if tensor.dtype is None else tensor.dtype.size
 
 
 def reexpress(layout: LayoutIR, tensor_map: TensorMap) -> LayoutIR:
     """The same buffers on the same ranks, as pieces of the map's new tensors."""
-    tensors = tensor_map.tensors(layout.tensors.values())
+    tensor_map, tensors = _with_derived(layout, tensor_map)
     if tensor_map.old.keys().isdisjoint(layout.tensors):
         return layout
     builder = LayoutBuilder()

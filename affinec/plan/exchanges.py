@@ -1,11 +1,11 @@
 """The two small transfers that may come before one which quantizes or dequantizes. Both are among the source's ranks.
 
-*Fetching* brings each reading of quantized values the scales of its cover.
+*Fetching* brings each reading of quantized values the scales of its cover, and each that gathers words those words.
 
 *Sharing maxima* settles the blocks that straddle ranks. Each reading finds the largest magnitude that it holds of each
 block of its cover, and gets those of the others whose covers overlap its own, in an *inbox*.
 
-A buffer of either is named by the number of its reading.
+A buffer of either is named after the number of its reading.
 """
 
 from collections.abc import Hashable, Sequence
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from affinec.check.holders import Use
 from affinec.geometry.blocks import Blocks, dense_strides
 from affinec.geometry.columns import Ints, bounds_of, changes, expand, offsets_within, sum_by
 from affinec.geometry.meter import check_memory
@@ -23,21 +24,36 @@ from affinec.plan.readings import Cover, Reading, Readings
 
 _PAIRS_AT_ONCE = 1 << 20
 
+GATHERED = "words"
+
 
 def _flat_shapes(sizes: Ints) -> tuple[Shape, ...]:
     return tuple((size,) for size in sizes.tolist())
 
 
-def scale_fetch(source: LayoutIR, readings: Readings) -> Spec | None:
-    """None if nothing is dequantized."""
-    buffers, holders, shapes = [], set(), dict[int, tuple[Shape, ...]]()
-    for number, (use, cover, _) in enumerate(reading for group in readings.all() for reading in group):
-        if cover:
-            if id(cover.extent) not in shapes:
-                shapes[id(cover.extent)] = _flat_shapes(cover.extent.prod(axis=1))
-            parts = (Part(cover.scales.name, cover.pieces),)
-            buffers.append(Buffer(str(number), DType.f32, use.buffer.spread, shapes[id(cover.extent)], parts))
-            holders |= {holder.number for holder in readings.held[cover.scales.name]}
+def buffer_name(reading: int, contents: str) -> str:
+    """Of a target of the fetch. It has a `Component`, or is GATHERED."""
+    return f"{reading} {contents}"
+
+
+def fetch_for(source: LayoutIR, readings: Readings, with_scales: bool = True) -> Spec | None:
+    """None if there is nothing to fetch."""
+    buffers, holders, shapes = [], set[int](), dict[Hashable, tuple[Shape, ...]]()
+
+    def add(name: str, use: Use, dtype: DType | None, part: Part) -> None:
+        if (key := (part.pieces, len(use.buffer.shapes))) not in shapes:
+            shapes[key] = _flat_shapes(sum_by(part.pieces.variant, part.pieces.blocks.sizes, key[1]))
+        buffers.append(Buffer(name, dtype, use.buffer.spread, shapes[key], (part,)))
+        holders.update(holder.number for holder in readings.held[part.tensor])
+
+    for number, reading in enumerate(readings.numbered):
+        use, words, stored, _ = reading
+        if stored and with_scales:
+            for component, scales in stored.all_scales.items():
+                add(buffer_name(number, component), use, scales.dtype, Part(scales.name, stored.pieces[component]))
+        if words.gathered:
+            part = Part(use.part.tensor, words.gathered.pieces)
+            add(buffer_name(number, GATHERED), use, reading.dtype, part)
     if not buffers:
         return None
     layout = replace(source.without_derivations(), buffers=tuple(source.buffers[number] for number in sorted(holders)))

@@ -6,7 +6,10 @@ from collections.abc import Hashable, Mapping
 from affinec.check.holders import Use, check_coverage, find_holders
 from affinec.errors import InvalidMapError, labelled
 from affinec.geometry.meter import Meter
-from affinec.ir.layout import Tensor, quantized_forms
+from affinec.ir.layout import Tensor, components_of
+from affinec.plan.grid import Grid
+from affinec.plan.words import unpacked
+from affinec.quant.scheme import Component
 
 Uses = Mapping[str, list[Use]]
 
@@ -21,11 +24,11 @@ def check_forms(
             forms.setdefault(tensor.base, [tensors[tensor.base]]).append(tensor)
     settled, checked = set[str](), set[Hashable]()
     for name, (base, *derived) in forms.items():
-        values = [base, *(tensor for tensor in derived if tensor.derived and not tensor.derived.is_scales)]
+        values = [base, *(tensor for tensor in derived if tensor.has_elements_of_base)]
         settled |= {base.name, *(tensor.name for tensor in derived)}
         if drops.match(name):
             continue
-        sources, targets = ([use for tensor in values for use in side.get(tensor.name, ())] for side in (held, needed))
+        sources, targets = (_as_elements(base, values, side, meter) for side in (held, needed))
         key = (base.numel, len(sources), *(use.part.pieces.key for use in sources + targets))
         if sources + targets and key not in checked:
             meter.subject = f"tensor `{name}`"
@@ -33,8 +36,7 @@ def check_forms(
             checked.add(key)
         wanted = [tensor for tensor in values if tensor.name in needed]
         for tensor in wanted:
-            if tensor.derived:
-                scales = quantized_forms(base, tensor.derived.quantization)[1].name
+            for scales in _scales_of(tensor, base):
                 if scales not in needed:
                     message = f"the target holds `{tensor.name}` without its scales, and values alone mean nothing"
                     help = f'give it a buffer with `{scales}`, or say `drop "{name}"`'
@@ -42,3 +44,18 @@ def check_forms(
                 if len(wanted) == 1:  # then it holds all the values, and needs all the scales
                     settled.discard(scales)
     return settled
+
+
+def _scales_of(values: Tensor, base: Tensor) -> list[str]:
+    components = components_of(base, values.derived.quantization) if values.derived else {}
+    return [components[each].name for each in (Component.SCALES, Component.GLOBAL_SCALE) if each in components]
+
+
+def _as_elements(base: Tensor, forms: list[Tensor], side: Uses, meter: Meter) -> list[Use]:
+    """The uses of some forms of a tensor, with pieces of the tensor itself."""
+    uses = []
+    for form in forms:
+        grid = Grid.of(base.shape, form.derived.scheme) if form.derived else Grid(1, 1)
+        for use in side.get(form.name, ()):
+            uses.append(use._replace(part=use.part._replace(pieces=unpacked(use.part.pieces, grid, meter))))
+    return uses

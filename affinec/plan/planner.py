@@ -75,7 +75,7 @@ def plan_regions(checked: CheckedLayouts) -> Plan:
     held, needed = uses_of(source, 0), uses_of(target, len(source.buffers))
     computed, settled = set[str](), set[str]()
     if source.is_quantized or target.is_quantized:
-        readings = Readings(source, target, meter)
+        readings = Readings(source, target, meter, fused=False)
         settled = check_forms({**source.tensors, **target.tensors}, held, needed, alike.drops, meter)
         computed = {name for name in readings.of if name in target.tensors}
         held |= {name: readings.uses(target.tensors[name]) for name in computed}
@@ -133,7 +133,7 @@ def _stacked_pieces(pieces: Pieces, meter: Meter) -> Pieces:
 
 def _batch(alike: AlikeTensors, template: Template, examples: list[Tensor], uses: list[Use]) -> tuple[int, Batch]:
     first, tensors, buffers, bases = alike.all_like([tensor.name for tensor in examples], uses)
-    if (derived := examples[0].derived) and derived.is_scales:  # scales that are computed lie in no buffer
+    if not examples[0].has_elements_of_base:  # scales that are computed lie in no buffer
         bases[:, [storage.computed for storage in template.storages]] = 0
     return first, Batch(template, tensors, buffers, bases)
 
@@ -186,7 +186,7 @@ def _plan_geometry(
         if use.part.partial:
             message = f"the target's `{use.buffer.name}` is a partial sum, which only a source can be"
             raise InvalidMapError(message, labelled(use.buffer.span))
-    converts = len(set(storages)) > 1
+    converts = len({storage._replace(computed=False) for storage in storages}) > 1
     if converts and any(storage.dtype is not None and storage.dtype not in FLOAT_BITS for storage in storages):
         types = " and ".join(dict.fromkeys(str(storage.dtype) for storage in storages))
         message = f"`{tensor.name}` is stored as {types}, and only floating types can be cast, scaled or summed"

@@ -13,7 +13,7 @@ from affinec.geometry.columns import Ints
 from affinec.runtime import devices
 from affinec.runtime.bind.binding import Binding, Holdings
 from affinec.runtime.bind.buffers import Side, torch_dtype
-from affinec.runtime.stages.scales import ScalePrograms, ScaleStage
+from affinec.runtime.stages.scales import ScalePrograms, ScaleStage, largest_peaks
 from affinec.schedule.expand.process import RECEIVE, SEND
 from affinec.schedule.expand.steps import Steps, lay_out_arena, steps_of
 from affinec.schedule.program import ProgramIR
@@ -112,8 +112,9 @@ class LocalTransfer:
         self.device.synchronize()
         if share:
             share.run()
+        peaks = largest_peaks([stage.peaks() for stage in self._stages.values()])
         for stage in self._stages.values():
-            stage.make_scales()
+            stage.make_scales(peaks)
 
     def _make_arena(self, process: int, steps: Steps) -> Ints:
         """Returns, by message, the address of each that the process receives."""

@@ -18,7 +18,7 @@ class TransferStats:
     unverified: tuple[str, ...] = field(default=(), compare=False)
     """After `run(verify=True)`: the partial sums, whose replicas were compared but whose values could not be."""
     wire_bytes: int = field(default=0, compare=False)
-    """What it really sent: `sent_bytes`, less what deltas saved, and with what it took to agree on FP8 scales."""
+    """What it really sent: `sent_bytes`, less what deltas saved, and with what it took to agree on scales."""
     received_wire_bytes: int = field(default=0, compare=False, repr=False)
     """What it really received: `received_bytes`, less what deltas saved."""
     compared_elements: int = field(default=0, compare=False, repr=False)

@@ -35,7 +35,7 @@ from affinec.runtime.pipeline import Interval
 from affinec.runtime.runner import Runner, RunRequest
 from affinec.runtime.stages.base import Stage
 from affinec.runtime.stages.merges import MergingEngine
-from affinec.runtime.stages.overflow import OverflowCheck
+from affinec.runtime.stages.overflow import OverflowCheck, narrowest_dtypes
 from affinec.runtime.stages.scale_exchanges import Connection, ScaleExchanges
 from affinec.runtime.stages.scales import ScalePrograms, ScaleStage
 from affinec.runtime.stats import TransferStats
@@ -188,7 +188,8 @@ class Transfer:
         self._merging = wiring.devices[0].engine = MergingEngine(wiring.devices[0], holdings.memory)
         stages: list[Stage] = [OverflowCheck(program, control, wiring.devices[0])] if refuses_overflow else []
         if self._scales:
-            stages.append(ScaleExchanges(self._scales, holdings, wiring, main))
+            narrowest = narrowest_dtypes(program.target) if refuses_overflow else {}
+            stages.append(ScaleExchanges(self._scales, holdings, wiring, main, narrowest))
         tensors = len(program.plan.tensors)
         codec = DeltaCodec(control, wiring, holdings, tensors) if wiring.lengths else Codec(control, wiring)
         return Runner(program, control, wiring, holdings, stages, codec)

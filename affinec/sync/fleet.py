@@ -11,12 +11,12 @@ from affinec.cluster import host
 from affinec.cluster.calls import Caller
 from affinec.cluster.threads import in_thread
 from affinec.errors import LimitError
-from affinec.ir.layout import LayoutIR, Tensor
+from affinec.ir.layout import LayoutIR, Shape, Tensor
 from affinec.sync.checks import check_config, check_tensors
 from affinec.sync.group import pack
 from affinec.sync.groups import SyncGroups, unpack_needs
 from affinec.sync.instalments import DeliveryCompiler
-from affinec.sync.quantized import ServedForm, served_form
+from affinec.sync.quantized import ServedForm, check_alike, files_before_quantizing, served_form
 from affinec.sync.server import Server
 from affinec.sync.settings import SyncSettings
 from affinec.sync.source import TrainerWeights
@@ -116,21 +116,23 @@ class Fleet:
 
     def _declare_tensors(self, first: Server) -> None:
         self._first = first
-        self._layout = self._weights.layout_for({name: tuple(shape) for name, shape in first.facts.shapes.items()})
+        self._layout = self._weights.layout_for(files_before_quantizing(_files_of(first), first.facts.storage))
+        check_config(first.name, first.facts, self._weights.config)
         served = self._served_form(first)
-        self._tensors, self._listed = served.source.tensors, pack([each[:3] for each in served.source.tensors.values()])
+        self._tensors = served.tensors()
+        self._listed = pack([each[:3] for each in self._tensors.values()])
         compiler = DeliveryCompiler(served, self.trainers.control.size, self.settings.budget, self.settings.topology)
         self.groups = SyncGroups(self.trainers, self.settings, compiler)
 
     def _served_form(self, server: Server) -> ServedForm:
-        configs = {each.name: each.facts.storage for each in (self._first, server)}
-        return served_form(self._layout, self._first.facts.shapes, configs)
+        return served_form(self._layout, server.name, _files_of(server), server.facts.storage, self.settings.quantize)
 
     def _survey(self, server: Server) -> None:
         """Raises unless the server runs the trainer's model."""
         check_config(server.name, server.facts, self._weights.config)
-        if refusal := self._served_form(server).refusals.get(server.name):
-            raise refusal
+        if server is not self._first:
+            check_alike(server.name, server.facts.storage, self._first.name, self._first.facts.storage)
+            self._served_form(server)
         needs = server.call("survey", self._listed, self._weights.ignore)
         server.needs = [needs[worker] for worker in server.order]
         workers = [unpack_needs(ways[0]) for ways in server.needs]
@@ -158,6 +160,10 @@ class Fleet:
     def close(self) -> None:
         for server in list(self.servers.values()):  # a run that is interrupted removes them meanwhile
             server.leave()
+
+
+def _files_of(server: Server) -> dict[str, Shape]:
+    return {name: tuple(shape) for name, shape in server.facts.shapes.items()}
 
 
 def _address_for(hosts: Sequence[str]) -> str:

@@ -17,7 +17,6 @@ from affinec.ir.budget import StagingBudget
 from affinec.ir.layout import LayoutIR, Spec
 from affinec.ir.topology import Topology
 from affinec.layouts.builder import LayoutBuilder, Shard, Sharding, merged_axes, row_major
-from affinec.layouts.fp8 import SCALES
 from affinec.sync.needs import Needs, TensorSlice
 from affinec.sync.quantized import ServedForm
 
@@ -51,7 +50,7 @@ class DeliveryCompiler(NamedTuple):
 
     def at_once(self, workers: Sequence[Needs]) -> Delivery:
         """One program that moves everything."""
-        spec = self._spec(self.served.source, [needs.slices for needs in workers])
+        spec = self._spec(self.served, [needs.slices for needs in workers])
         return Delivery([self._compile(spec, self.budget)], [Instalment(0, {}, {})])
 
     def by_layer(self, workers: Sequence[Needs]) -> Delivery:
@@ -61,7 +60,7 @@ class DeliveryCompiler(NamedTuple):
             {name: each for name, each in needs.slices.items() if name not in its_staged}
             for needs, its_staged in zip(workers, staged, strict=True)
         ]
-        specs = [self._spec(self.served.source, direct)] if any(direct) else []
+        specs = [self._spec(self.served, direct)] if any(direct) else []
         instalments = [Instalment(0, {}, {}) for _ in specs]
         layers = [group_by_layer(buffers) for buffers in staged]
         numbers: dict[Hashable, int] = {}
@@ -79,11 +78,11 @@ class DeliveryCompiler(NamedTuple):
         return Delivery([self._compile(spec, share) for spec in specs], instalments)
 
     def _compile(self, spec: Spec, budget: StagingBudget | None) -> Program:
-        return compile(self.served.quantizing(spec), budget=budget, topology=self.topology)
+        return compile(spec, budget=budget, topology=self.topology)
 
-    def _spec(self, source: LayoutIR, workers: WorkerSlices) -> Spec:
+    def _spec(self, served: ServedForm, workers: WorkerSlices) -> Spec:
         """A target with a rank for each worker. It may leave anything behind, as checks.py has judged that."""
-        builder = LayoutBuilder(source.tensors.values())
+        builder = LayoutBuilder(served.tensors().values())
         holders = defaultdict[tuple[str, str, int], dict[int, TensorSlice]](dict)
         for rank, buffers in enumerate(workers):
             for name, each in buffers.items():
@@ -96,12 +95,12 @@ class DeliveryCompiler(NamedTuple):
             builder.add(name, next(iter(by_rank.values())).dtype, shardings[key], [tensor])
         processes = range(self.trainers, self.trainers + len(workers))
         target = builder.finish("servers", (("worker", len(workers)),), processes)
-        return Spec(source, replace(target, drops=("*",)), {})
+        return served.spec_to(replace(target, drops=("*",)))
 
     def _layer_spec(self, workers: WorkerSlices) -> tuple[Spec, dict[str, str], dict[str, str]]:
         """The transfer of one layer's staged buffers, and the `sources` and `targets` of its instalment."""
         names = dict.fromkeys(each.tensor for buffers in workers for each in buffers.values())
-        layer, new_source, new_tensor = _layer_of(self.served.source, names)
+        layer, new_source, new_tensor = _layer_of(self.served, names)
         new_target = _without_layer_numbers(dict.fromkeys(name for buffers in workers for name in buffers))
         renamed = [
             {new_target[name]: each._replace(tensor=new_tensor[each.tensor]) for name, each in buffers.items()}
@@ -136,19 +135,16 @@ def _without_layer_numbers(names: Collection[str]) -> dict[str, str]:
     return renamed if len(set(renamed.values())) == len(renamed) else {name: name for name in names}
 
 
-def _layer_of(source: LayoutIR, names: Collection[str]) -> tuple[LayoutIR, dict[str, str], dict[str, str]]:
-    """The part of the source that has these tensors, and the new names of its buffers and of its tensors."""
-    # Values and their scales are computed from one tensor, and are declared together.
-    pairs = ((name.removesuffix(SCALES), name.removesuffix(SCALES) + SCALES) for name in names)
-    paired = [name for pair in pairs if all(name in source.tensors for name in pair) for name in pair]
-    wanted = {*names, *paired}
+def _layer_of(served: ServedForm, names: Collection[str]) -> tuple[ServedForm, dict[str, str], dict[str, str]]:
+    """The part of the source that gives these tensors, and the new names of its buffers and of all its tensors."""
+    source, wanted = served.source, {each for name in names for each in served.made_from(name)}
     buffers = [buffer for buffer in source.buffers if any(part.tensor in wanted for part in buffer.parts)]
     new_buffer = _without_layer_numbers(dict.fromkeys(buffer.name for buffer in buffers))
     held = [part.tensor for buffer in buffers for part in buffer.parts]
-    new_tensor = _without_layer_numbers(dict.fromkeys(held + paired))
+    new_tensor = _without_layer_numbers(dict.fromkeys([*held, *names]))
     layer = replace(
         source,
-        tensors={new: source.tensors[old]._replace(name=new) for old, new in new_tensor.items()},
+        tensors={new: source.tensors[old]._replace(name=new) for old in held for new in [new_tensor[old]]},
         buffers=tuple(
             buffer._replace(
                 name=new_buffer[buffer.name],
@@ -157,7 +153,8 @@ def _layer_of(source: LayoutIR, names: Collection[str]) -> tuple[LayoutIR, dict[
             for buffer in buffers
         ),
     )
-    return layer, new_buffer, new_tensor
+    quantized = frozenset(new_tensor[name] for name in held if name in served.quantized)
+    return served._replace(source=layer, quantized=quantized), new_buffer, new_tensor
 
 
 def _geometry(layout: LayoutIR) -> Hashable:

@@ -1,69 +1,114 @@
-"""Servers in block-scaled FP8. Their workers are shown the tensors of an FP8 checkpoint, which the trainers compute."""
+"""Quantized servers. Their workers are shown the tensors of such a checkpoint, which the trainers compute."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from affinec.checkpoint.decide.quantized import configured_method, find_quantization
-from affinec.checkpoint.decide.unscaled import bare_values, no_scales
-from affinec.errors import InvalidMapError
-from affinec.ir.dtypes import DType
-from affinec.ir.layout import LayoutIR, Spec
-from affinec.layouts.fp8 import (
-    SCALES,
-    Fp8Settings,
-    as_in_files,
-    fp8_settings,
-    model_dtype,
-    quantized_in,
-    recognise,
-    under_file_names,
-)
+from affinec.errors import AffinecError, InvalidMapError
+from affinec.ir.layout import LayoutIR, Shape, Spec, Tensor
+from affinec.ir.quantization import Quantization
+from affinec.layouts.presets.quantizing import options_of
 from affinec.layouts.presets.specs import Config, Preset, preset_layout, tensors_of
+from affinec.quant.configs import Settings, configured_method, settings_in
+from affinec.quant.derived import as_in_files, filled_from, model_dtype, quantized_in, under_file_names, with_derived
+from affinec.quant.recognise import Quantized, chosen_rule, find_quantization, is_calibrated, weights_in
+from affinec.quant.scheme import SCHEME_NAMES
+from affinec.quant.unscaled import bare_values, no_scales
 
 
 class ServedForm(NamedTuple):
-    source: LayoutIR  # the trainers' buffers. It declares the tensors as the servers' loaders expect them
-    refusals: dict[str, InvalidMapError]  # by server
-    settings: Fp8Settings | None = None  # if the trainers quantize
-    dtype: DType = DType.bf16  # that they round to first
+    source: LayoutIR  # of the trainers' buffers
+    quantization: Quantization | None = None  # if the trainers quantize
+    quantized: frozenset[str] = frozenset()  # the tensors that they do
 
-    def quantizing(self, spec: Spec) -> Spec:
-        """A spec over the declared tensors, as one that computes those which the source lacks."""
-        if self.settings is None:
-            return spec
-        target = recognise(spec.target, self.settings, self.dtype)
-        plain = {name: tensor for name, tensor in target.tensors.items() if not tensor.derived}
-        return Spec(replace(spec.source, tensors=plain), target, {})
+    def tensors(self) -> Mapping[str, Tensor]:
+        """As the servers' loaders expect them."""
+        tensors = self.source.tensors
+        return as_in_files(tensors.values(), self.quantized, self.quantization) if self.quantization else tensors
+
+    def made_from(self, name: str) -> list[str]:
+        """The tensors of the source that one of those needs: its own, and those that share a global scale with it."""
+        if self.quantization:
+            scheme = self.quantization.scheme
+            for weight in (name.removesuffix(suffix) for suffix in scheme.components.values()):
+                if weight in self.quantized:
+                    return scheme.fused_with(weight)
+        return [name]
+
+    def spec_to(self, target: LayoutIR) -> Spec:
+        """From a target over `tensors`."""
+        if self.quantization:
+            weights = {name: each.shape for name, each in self.source.tensors.items() if name in self.quantized}
+            target = with_derived(target, self.quantization.scheme, weights, self.quantization.dtype)
+            target = filled_from(self.source, target, self.quantization.dtype)
+        return Spec(self.source, target, {})
 
 
-def served_form(source: LayoutIR, files: Collection[str], configs: Mapping[str, Config]) -> ServedForm:
-    """`files` has the names in the served checkpoint, if they are known, and `configs` each server's config."""
-    source = under_file_names(source)
+def files_before_quantizing(files: Mapping[str, Shape], config: Config) -> dict[str, Shape]:
+    """The shapes of the weights that a server's files stand for."""
+    if not (settings := settings_in(config)):
+        return dict(files)
+    weights = weights_in(settings.scheme, files)
+    components = {name + suffix for name in weights for suffix in settings.scheme.components.values()}
+    return {
+        name: shape for name, shape in files.items() if name not in components and not is_calibrated(name)
+    } | weights
+
+
+def served_form(
+    source: LayoutIR, server: str, files: Mapping[str, Shape], config: Config, quantize: str | None
+) -> ServedForm:
+    """`files` has the tensors of the server's checkpoint, if they are known. Raises if it cannot be served."""
+    source, settings = under_file_names(source), settings_in(config)
     tensors = tensors_of(source)
-    if own := find_quantization({}, tensors):  # the bytes are copied
-        plain = (server for server, config in configs.items() if not configured_method(config))
-        text = f"is not quantized, but the trainer's model is ({own.method}, as `{own.witness}` shows)"
-        return ServedForm(source, {server: InvalidMapError(f"{server} {text}") for server in plain})
-
+    if own := find_quantization({}, tensors, trusts_shapes=True):
+        _check_takes_bytes(own, server, config, quantize)
+        return ServedForm(source)
     if bare := bare_values(source):
         raise no_scales("trainer", bare)
+    _check_computable(server, config, settings)
+    rule = chosen_rule(quantize, settings.scheme if settings else None, server)
+    if settings is None:
+        return ServedForm(source)
+    quantized = weights_in(settings.scheme, files).keys() & tensors.keys()
+    if not files:
+        quantized = set(quantized_in(preset_layout(config, Preset("hf", options_of(settings.scheme)), tensors)))
+    return ServedForm(source, Quantization(rule or settings.scheme, model_dtype({}, config)), frozenset(quantized))
 
-    refusals, settings = {}, {server: fp8_settings(config) for server, config in configs.items()}
-    for server, config in configs.items():
-        if (method := configured_method(config)) and not settings[server]:
-            refusals[server] = InvalidMapError(
-                f"{server} runs a model that is quantized ({method}), in a way that affinec cannot compute",
-                help="serve the unquantized model, or one in FP8 with a `weight_block_size`",
-            )
-    first = next((server for server in configs if server not in refusals), None)
-    for server in configs:
-        if first and server not in refusals and settings[server] != settings[first]:
-            message = f"{server} and {first} are not quantized alike, so one update cannot serve both"
-            refusals[server] = InvalidMapError(message, help="give each kind a sync of its own")
-    if first is None or (common := settings[first]) is None:
-        return ServedForm(source, refusals)
-    quantized: Collection[str] = {name.removesuffix(SCALES) for name in files if name.endswith(SCALES)}
-    quantized = quantized or quantized_in(preset_layout(configs[first], Preset("hf"), tensors))
-    declared = replace(source, tensors=as_in_files(source.tensors, quantized, common))
-    return ServedForm(declared, refusals, common, model_dtype({}, configs[first]))
+
+def _check_computable(server: str, config: Config, settings: Settings | None) -> None:
+    method = configured_method(config)
+    if settings and settings.calibration:
+        method = f"{method} with {settings.calibration}"
+    if method and (not settings or settings.calibration):
+        needs_data = any(word in method for word in ("GPTQ", "AWQ", "activation ordering"))
+        why = "which needs calibration" if needs_data else "in a way that affinec cannot compute"
+        raise InvalidMapError(
+            f"{server} runs a model that is quantized ({method}), {why}",
+            help=f"serve the unquantized model, or one in a scheme: {', '.join(SCHEME_NAMES)}",
+        )
+
+
+def _check_takes_bytes(own: Quantized, server: str, config: Config, quantize: str | None) -> None:
+    """A trainer's quantized tensors are copied."""
+    trainer, settings = f"the trainer's model is ({own.method}, as `{own.witness}` shows)", settings_in(config)
+    if quantize is not None:
+        raise AffinecError(f"`quantize` is for weights that are not quantized yet, but {trainer}")
+    if not configured_method(config):
+        raise InvalidMapError(f"{server} is not quantized, but {trainer}")
+    # Block FP8 does not show its blocks, and the loader is left to judge those.
+    if (
+        own.scheme
+        and settings
+        and not (own.scheme.stores_like(settings.scheme) or own.scheme.name == settings.scheme.name == "fp8")
+    ):
+        raise InvalidMapError(
+            f"{server} is quantized as {settings.scheme}, but {trainer} otherwise", help="train the unquantized model"
+        )
+
+
+def check_alike(server: str, config: Config, first: str, first_config: Config) -> None:
+    """One update serves all."""
+    ours, theirs = settings_in(config), settings_in(first_config)
+    if ours != theirs and not (configured_method(config) and not ours):  # what is no scheme is refused by its name
+        message = f"{server} and {first} are not quantized alike, so one update cannot serve both"
+        raise InvalidMapError(message, help="give each kind a sync of its own")

@@ -9,6 +9,7 @@ from typing import Any
 from affinec.errors import AffinecError, expect, suggest
 from affinec.ir.budget import StagingBudget, whole_number
 from affinec.ir.topology import Topology
+from affinec.quant.scheme import Scheme
 from affinec.runtime.transfer import prepare
 
 PAUSE_MODES = ("wait", "abort", "keep")
@@ -28,6 +29,7 @@ class SyncSettings:
     drain: float | None = None
     take_over: bool = False
     allow_untested: bool = False
+    quantize: str | None = None
     budget: StagingBudget | None = None
     topology: Topology | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # for `prepare`
@@ -44,6 +46,8 @@ class SyncSettings:
         expect("address", self.address, str | None, "a string")
         for name in ("prefetch", "take_over", "allow_untested"):
             expect(name, getattr(self, name), bool, "True or False")
+        if self.quantize is not None:
+            Scheme.parse(self.quantize)
         if self.pause not in PAUSE_MODES:
             raise AffinecError(f"pause must be one of {', '.join(PAUSE_MODES)}, not {self.pause!r}")
         if self.rolling is not None:

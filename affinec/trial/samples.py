@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from affinec.geometry.columns import Bools, Ints, bounds_of, ints
-from affinec.ir.dtypes import DType
-from affinec.ir.layout import ONE, LayoutIR, Spec, Tensor, quantized_forms
+from affinec.ir.dtypes import FLOAT_BITS, DType
+from affinec.ir.layout import ONE, LayoutIR, Spec, Tensor, components_of
 from affinec.ir.plan import Storage
-from affinec.trial.fp8 import dequantized, quantized
+from affinec.quant.scheme import Component
+from affinec.trial.quantizing import dequantized, quantized
 
 if TYPE_CHECKING:
     from affinec.layouts.dsl.reference import Reference, ReferenceBuffer
@@ -60,6 +61,8 @@ def _rounded(values: torch.Tensor, dtype: DType | None) -> torch.Tensor:
 
 def _moved(addends: Iterable[torch.Tensor], source: Storage, target: Storage) -> torch.Tensor:
     """What a transfer makes of stored values."""
+    if target.dtype not in FLOAT_BITS:
+        return next(iter(addends))
     wide = torch.float64 if DType.f64 in (source.dtype, target.dtype) else torch.float32
     *_, total = itertools.accumulate(addend.to(wide) for addend in addends)
     return _rounded(total * torch.tensor(float(target.scale / source.scale), dtype=wide), target.dtype)
@@ -96,10 +99,17 @@ class Samples:
             defaultdict(dict, sources),
             {name: number for number, name in enumerate(tensors)},
         )
-        self._quantized = sorted({tensor.base for tensor in self._tensors.values() if tensor.derived})
+        self._quantized = sorted(
+            {name for tensor in self._tensors.values() if tensor.derived for name in self._fused(tensor)}
+        )
         for name in self._quantized:
             self._kind_of[1 + self._numbers[name]] = 0  # `_quantized_groups` has them
         self._first_ids = bounds_of([tensor.numel for tensor in tensors.values()]) + 1
+
+    def _fused(self, component: Tensor) -> list[str]:
+        """The tensors that a component is made from."""
+        assert component.derived
+        return [name for name in component.derived.scheme.fused_with(component.base) if name in self._numbers]
 
     def _converted(self, held: ReferenceBuffer) -> Iterator[tuple[Ints, DType | None, tuple[Storage, ...], Storage]]:
         """The elements that are not only copied, in groups: their tensor's dtype and sources, and their storage."""
@@ -157,19 +167,29 @@ class Samples:
             return [_moved([each], _F32, storage) for each in self._dequantized(base)]
         quantization, made = tensor.derived.quantization, []
         rounded = Storage(DType.f32 if quantization.dtype == DType.f64 else quantization.dtype, ONE, ())
+        others = [self._tensors[other] for other in self._fused(tensor) if other != base.name]
+        fused = [self._wholes(other.name, rounded, in_source)[0].float().view(other.shape) for other in others]
         for x in self._wholes(base.name, rounded, in_source):
-            form = quantized(x.float().view(base.shape), quantization)[tensor.derived.is_scales].reshape(-1)
+            form = quantized(x.float().view(base.shape), quantization, fused)[tensor.derived.component].reshape(-1)
             made.append(_moved([form], Storage(tensor.dtype, ONE, ()), storage))
         return made
 
     def _dequantized(self, base: Tensor) -> Iterator[torch.Tensor]:
         for tensor in self._tensors.values():
-            if tensor.derived and tensor.base == base.name and self._source_storages[tensor.name]:
-                forms = quantized_forms(base, tensor.derived.quantization)
-                if tensor.name == forms[0].name:
-                    for pair in itertools.product(*(self._wholes(form.name, _F32, False) for form in forms)):
-                        values, scales = (each.view(form.shape) for each, form in zip(pair, forms, strict=True))
-                        yield dequantized(values, scales, tensor.derived.quantization).reshape(-1)
+            derived = tensor.derived if tensor.has_elements_of_base and self._source_storages[tensor.name] else None
+            if derived and derived.of == base.name:
+                forms = components_of(base, derived.quantization)
+                forms.pop(Component.SHAPE, None)
+                as_read = (
+                    Storage(DType.f32 if form.dtype in FLOAT_BITS else form.dtype, ONE, ()) for form in forms.values()
+                )
+                for each in itertools.product(
+                    *map(self._wholes, (f.name for f in forms.values()), as_read, itertools.repeat(False))
+                ):
+                    components = {
+                        key: flat.view(form.shape) for flat, (key, form) in zip(each, forms.items(), strict=True)
+                    }
+                    yield dequantized(components, derived.scheme).reshape(-1)
 
     def _addend(self, rank: int, storage: Storage) -> int:
         place, addend = np.unravel_index(rank, self._mesh), 0

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import affinec
 from affinec.layouts.presets.specs import Preset, config_tensors, spec_text
-from tests.fp8_support import decoded, formula, same_bits, weights
+from tests.quantized_support import decoded, formula, same_bits, weights
 
 SIZES = {"vocab_size": 70, "hidden_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 128}
 SIZES |= {"num_key_value_heads": 2, "intermediate_size": 256, "dtype": "bfloat16", "tie_word_embeddings": False}
@@ -154,7 +154,7 @@ def test_other_blocks_and_powers_of_two(tmp_path):
         (VALUES, FP8, {"to": "vllm"}, "the checkpoint has no scales"),
         (PLAIN, None, {"to": "vllm", "quantize": "fp8", "keep_dtype": UP}, "must be FP8 or none"),
         (PLAIN, None, {"to": "vllm", "quantize": "fp8", "keep_dtype": "*experts.1.*"}, "must be FP8 or none"),
-        (PLAIN, None, {"quantize": "awq"}, "takes fp8"),
+        (PLAIN, None, {"quantize": "awq"}, "AWQ needs calibration"),
         ({"w": torch.ones(4, 4)}, None, {"quantize": "fp8", "config": {}}, "nothing to quantize"),
         (QUANTIZED, FP8 | {"weight_block_size": [64, 64]}, {"dtype": "bf16"}, "right `weight_block_size`"),
         (QUANTIZED | {UP + "_scale_inv": None}, FP8, {"dtype": "bf16"}, f"no scales for `{UP}`"),
@@ -259,16 +259,16 @@ def loaded(source, like, **options):
 
 def test_load_into_between_forms(tmp_path):
     plain, fp8 = saved(tmp_path / "a", PLAIN, CONFIG), saved(tmp_path / "b", QUANTIZED, CONFIG)
+    assert_same(loaded(plain, QUANTIZED), QUANTIZED)
     assert_same(loaded(plain, QUANTIZED, preset="hf"), QUANTIZED)
     assert_same(loaded(fp8, QUANTIZED, preset="hf"), QUANTIZED)
     assert not loaded(fp8, PLAIN, preset="hf", ignore=[f"{UP}*"])[UP].any()
     gptq = PLAIN | {UP: None, UP.replace("weight", "qweight"): torch.ones(2, 2).int()}
     for source, like, options, words in [
-        (plain, QUANTIZED, {}, "only the target is quantized .FP8"),
         (fp8, QUANTIZED, {"ignore": "*_scale_inv"}, "mean nothing without their scales"),
         (fp8, VALUES, {}, "the target has no scales"),
         (fp8, VALUES, {"preset": "hf"}, "the target has no scales"),
-        (fp8, quantized(PLAIN, block=(64, 64)), {}, "FP8 blocks of another size"),
+        (fp8, quantized(PLAIN, block=(64, 64)), {}, "right `weight_block_size`"),
         (saved(tmp_path / "c", gptq, {"quantization_config": {"quant_method": "gptq"}}), PLAIN, {}, "quantized .GPTQ"),
     ]:
         with pytest.raises(affinec.AffinecError, match=words):
@@ -286,7 +286,7 @@ def test_load_into_between_forms(tmp_path):
         (PLAIN, QUANTIZED, {"ignore": "*_scale_inv"}, "mean nothing without their scales"),
         (VALUES | {UP + "_scale": torch.ones(1)}, {}, {"target_preset": "hf:dtype=bf16"}, "quantized .scaled weights"),
         (PLAIN, quantized(PLAIN, block=(64, 64)), {}, "right `weight_block_size`"),
-        (QUANTIZED, quantized(PLAIN, block=(64, 64)), {}, "FP8 blocks differ"),
+        (QUANTIZED, quantized(PLAIN, block=(64, 64)), {}, "right `weight_block_size`"),
     ],
     ids=range(9),
 )

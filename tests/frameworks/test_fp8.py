@@ -11,11 +11,11 @@ from vllm.distributed.weight_transfer import base
 from vllm.utils.deep_gemm import per_block_cast_to_fp8
 
 import affinec
-from tests.fp8_support import decoded, same_bits
 from tests.frameworks.test_vllm_models import check_two_updates, engine_for
 from tests.frameworks.vllm_workers import WorkerPair
 from tests.frameworks.vllm_zoo import CONFIGS, randomize
 from tests.layouts.presets import zoo
+from tests.quantized_support import decoded, same_bits
 
 SIZES = {"hidden_size": 128, "head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
 SIZES |= {"intermediate_size": 256, "moe_intermediate_size": 256, "mlp_only_layers": [0]}

@@ -3,18 +3,19 @@
 from dataclasses import replace
 
 from affinec.checkpoint.decide.advice import remedy
-from affinec.checkpoint.decide.quantized import ALWAYS_PACKED, configured_method
 from affinec.checkpoint.decide.targets import is_other_head
 from affinec.checkpoint.decide.weights import Choices, Weights
 from affinec.errors import FormatError, option, some
 from affinec.formats.safetensors import Safetensors
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
-from affinec.layouts.fp8 import SCALES, with_fp8
 from affinec.layouts.presets.specs import Preset
 from affinec.model.description import Model
 from affinec.model.identify import Origin, identify
 from affinec.model.transformers.child import one_child
+from affinec.quant.configs import configured_method, is_never_plain, with_settings
+from affinec.quant.derived import before_quantizing
+from affinec.quant.recognise import find_quantization
 
 
 def _refuse(weights: Weights, choices: Choices, text: str, help: str) -> Weights:
@@ -126,7 +127,7 @@ def check_output(weights: Weights, target: LayoutIR, choices: Choices) -> Weight
     if not (method := configured_method(weights.config)) or weights.quantization or target.is_quantized:
         return weights
     text = f"the config says that the model is quantized ({method}), but the weights are plain"
-    if method in ALWAYS_PACKED and not configured_method(plain := with_fp8(weights.config, None)):
+    if is_never_plain(weights.config) and not configured_method(plain := with_settings(weights.config, None)):
         return replace(weights, config=plain).noting(f"{text}, so the output's has no `quantization_config`")
     # Some methods quantize plain weights as they load them, and the model is then wrong without the key.
     return _refuse(weights, choices, text, f"unless its loader quantizes them, give another with {option('config')}")
@@ -137,7 +138,10 @@ def check_spec_buffers(weights: Weights, target: LayoutIR, choices: Choices) -> 
     """A spec names buffers as it likes. But in Hugging Face's files they will be taken for the config's tensors."""
     if not weights.config or weights.quantization or weights.is_adapter:
         return weights
-    shapes = {buffer.name: buffer.shapes[0] for buffer in target.buffers if not buffer.name.endswith(SCALES)}
+    forms = {buffer.name: (DType(buffer.dtype or 0), buffer.shapes[0]) for buffer in target.buffers}
+    if (found := find_quantization(weights.config, forms)) and found.scheme:
+        forms = before_quantizing(forms, found.scheme, found.weights, DType.f32)
+    shapes = {name: shape for name, (_, shape) in forms.items()}
     if not (written := identify(weights.config, shapes, Origin.FILES)).mismatch.size:
         return weights
     text = _mismatch_text(written, "the spec's buffers")

@@ -13,20 +13,18 @@ from affinec.checkpoint.decide.checks import (
     check_order,
     check_quantization,
 )
-from affinec.checkpoint.decide.fp8 import (
-    check_fp8_target,
-    choose_fp8,
+from affinec.checkpoint.decide.layouts import Opened, OptionError, require_config
+from affinec.checkpoint.decide.module_names import ModuleNames
+from affinec.checkpoint.decide.quantizing import (
+    check_quantized_target,
+    choose_scheme,
     config_for,
     keep_forms,
     leaving_ignored,
-    read_fp8,
+    read_quantized,
 )
-from affinec.checkpoint.decide.layouts import Opened, OptionError, require_config
-from affinec.checkpoint.decide.module_names import ModuleNames
-from affinec.checkpoint.decide.quantized import quantized_modules
 from affinec.checkpoint.decide.targets import preset_target, spec_target
 from affinec.checkpoint.decide.ties import merged, unequal
-from affinec.checkpoint.decide.unscaled import check_read_values
 from affinec.checkpoint.decide.weights import Choices, Weights
 from affinec.checkpoint.execute.workers import Workers, share_memory
 from affinec.errors import FormatError, option, some
@@ -39,16 +37,18 @@ from affinec.model.by_names import adding_base_model
 from affinec.model.config import in_prediction_layers, language_config
 from affinec.model.description import DERIVED, HEAD, Model
 from affinec.model.identify import Origin, identify
-from affinec.model.tensor_map import TensorMap, reexpress
+from affinec.model.tensor_map import TensorMap, reexpress, stacked_experts
 from affinec.model.transformers.child import one_child
 from affinec.model.wrappers import without_wrappers
+from affinec.quant.recognise import quantized_modules
+from affinec.quant.unscaled import check_read_values
 
 
 @one_child()
 def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: int) -> tuple[Weights, LayoutIR]:
     """The source, and the target that the preset `to` or else the spec makes of it."""
     weights = leaving_ignored(Weights(opened.checkpoint, opened.layout, opened.config), choices.ignore)
-    weights = read_fp8(weights, to, choices.dtype)
+    weights = read_quantized(weights, to, choices.dtype)
     check_quantization(weights, to, choices.dtype)
     if to is None:
         assert opened.target
@@ -73,15 +73,17 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
     require_config(weights.checkpoint, weights.config, to)
     if opened.checkpoint.settings:
         check_target_of_run(to, opened.checkpoint.settings, weights.config)
-    weights, to = choose_fp8(weights, to, choices.dtype)
+    weights, to = choose_scheme(weights, to, choices.dtype)
     weights = check_against_config(identified(weights, choices.dtype), to, choices)
     weights = check_order(check_integers(weights, choices), to, choices)
     if not is_plain_copy(weights, to):
         weights = untie(name_tensors(weights, to), memory)
-    weights = choose_kept(weights, choices, quantizes=bool(to.options.get("fp8")))
-    to, stay_fp8 = keep_forms(weights, to, choices.keep_dtype)
+    if to.scheme and to.scheme.name != "fp8" and not to.scheme.transposed:
+        weights = unstack_experts(weights)
+    weights = choose_kept(weights, choices, quantizes=bool(to.quantizes))
+    to, stay_quantized = keep_forms(weights, to, choices.keep_dtype)
     target = preset_target(weights, to, choices.dtype)
-    check_fp8_target(target, to, stay_fp8)
+    check_quantized_target(target, to, stay_quantized)
     check_read_values(weights.layout, target, weights.config, choices.allow_unscaled)
     if target.drops:
         held = {target.tensors[part.tensor].base for buffer in target.buffers for part in buffer.parts}
@@ -196,6 +198,16 @@ def untie(weights: Weights, memory: int) -> Weights:
             weights, model=replace(model, full_config={**model.full_config, "tie_word_embeddings": False})
         )
     return replace(weights, config=config).warning(f"{text}, and `tie_word_embeddings` becomes false")
+
+
+def unstack_experts(weights: Weights) -> Weights:
+    """Most schemes are for linear modules alone. So stacks become separate experts, if the model loads those too."""
+    tensor_map = stacked_experts(weights.shapes)
+    if not tensor_map.old:
+        return weights
+    apart = replace(weights, layout=reexpress(weights.layout, tensor_map))
+    model = identified(apart).model
+    return apart if model and not model.mismatch.harmful else weights
 
 
 def choose_kept(weights: Weights, choices: Choices, quantizes: bool) -> Weights:

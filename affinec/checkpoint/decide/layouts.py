@@ -24,7 +24,7 @@ from affinec.layouts.builder import LayoutBuilder, Shard, Sharding
 from affinec.layouts.dsl.config import config_file
 from affinec.layouts.dsl.load import load_spec_of_files
 from affinec.layouts.presets.megatron_settings import check_run, fit_to_run
-from affinec.layouts.presets.specs import Config, Preset, as_config, fitted_config, preset_layout, tensor_dtypes
+from affinec.layouts.presets.specs import Config, Preset, as_config, fitted_to_buffers, preset_layout, tensor_dtypes
 
 PathText = str | os.PathLike[str]
 
@@ -187,12 +187,12 @@ def source_layout(checkpoint: Checkpoint, preset: Preset | None, config: Config)
     require_config(checkpoint, config, preset)
     if checkpoint.settings:
         preset = fit_to_run(preset, checkpoint.settings, config)
-    config = fitted_config(config, preset, {name for rank in checkpoint.ranks for name in checkpoint.forms(rank)})
+    forms = {name: form for rank in checkpoint.ranks for name, form in checkpoint.forms(rank).items()}
+    config, preset = fitted_to_buffers(config, preset, forms)
     if manifest and manifest.preset:
         tensors = tensors_in(checkpoint)
     else:
-        dtypes = {name: dtype for rank in checkpoint.ranks for name, (dtype, _) in checkpoint.forms(rank).items()}
-        tensors = tensor_dtypes(config, preset, dtypes)
+        tensors = tensor_dtypes(config, preset, {name: dtype for name, (dtype, _) in forms.items()})
     return as_stored(preset_layout(config, preset, tensors))
 
 

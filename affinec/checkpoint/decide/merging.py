@@ -25,12 +25,12 @@ from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import ints, rows_of
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Buffer, LayoutIR, Tensor
-from affinec.layouts.fp8 import under_file_names
 from affinec.model.config import Config
 from affinec.model.description import EMBEDDING, Model
 from affinec.model.lora import MERGEABLE
 from affinec.model.pairing import identify_like
 from affinec.model.tensor_map import TensorMap, nested, reexpress
+from affinec.quant.derived import under_file_names
 
 
 def merge(opened: Opened, base: LocatedLayout, adapter: StoredAdapter, casts: bool, memory: int) -> Opened:
@@ -149,7 +149,7 @@ def _check_base(view: LayoutIR, name: str, tensor: AdaptedTensor, adapter: Store
     stored = view.tensors.get(name)
     if stored is None or stored.dtype not in MERGEABLE:
         has = "does not have" if stored is None else f"has as {stored.dtype}"
-        help = f"the base weights must be f32, bf16 or f16; {option('dtype', 'bf16')} first makes such a model of FP8"
+        help = f"the base weights must be f32, bf16 or f16; {option('dtype', 'bf16')} first dequantizes a model"
         raise FormatError(f"the adapter {adapter.checkpoint.path} adapts `{name}`, which the model {has}", help=help)
     tensor.term.rank(name, stored.shape, adapter.shape_of)
 

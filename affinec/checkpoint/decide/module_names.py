@@ -10,8 +10,8 @@ from typing import Any
 
 from affinec.checkpoint.decide.weights import Weights
 from affinec.ir.layout import LayoutIR
+from affinec.quant.configs import ALL_KEYS
 
-_SETTINGS = ("quantization_config", "compression_config", "quantization")
 _MARKER = re.compile(r"(re:|[+-]:)?\^?")
 """How compressed-tensors and GPTQ start a regular expression."""
 
@@ -35,7 +35,7 @@ class ModuleNames:
             self._new.setdefault(".".join(old), ".".join(new))
 
     def in_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: self.in_settings(value) if key in _SETTINGS else value for key, value in config.items()}
+        return {key: self.in_settings(value) if key in ALL_KEYS else value for key, value in config.items()}
 
     def in_settings(self, value: Any) -> Any:
         """Settings name modules in lists, and in the keys of dicts."""

@@ -23,12 +23,12 @@ def output_config(weights: Weights, target: LayoutIR) -> dict[str, Any]:
 
 
 def main_dtype(layout: LayoutIR) -> DType | None:
-    """The floating dtype that most elements are stored in, or for FP8, that they are quantized from."""
+    """The floating dtype that most elements are stored in, or that they are quantized from."""
     elements: Counter[DType] = Counter()
     for buffer in layout.buffers:
         derived = layout.tensors[buffer.parts[0].tensor].derived if buffer.parts else None
-        if buffer.dtype in FLOAT_BITS:
-            elements[derived.quantization.dtype if derived else buffer.dtype] += sum(map(math.prod, buffer.shapes))
+        if (dtype := derived.quantization.dtype if derived else buffer.dtype) in FLOAT_BITS:
+            elements[dtype] += sum(map(math.prod, buffer.shapes))
     return max(elements, key=elements.__getitem__, default=None)
 
 

@@ -19,6 +19,7 @@ from affinec.formats.registry import outputs
 from affinec.formats.safetensors import ADAPTER_FILES, HF_FILE, HF_INDEX, Safetensors
 from affinec.formats.side_files import HEADER_METADATA, find_side_files
 from affinec.ir.layout import MAX_BYTES, LayoutIR
+from affinec.quant.derived import quantized_alike
 
 _STEM_KEY, _UNINDEXED_KEY = "affinec.stem", "affinec.unindexed"
 """In the metadata of an output that has other file names, for a later conversion back."""
@@ -51,6 +52,9 @@ def output_contents(
         copied = {name: path for name, path in copied.items() if name not in adapters}
     _refuse_outdated_adapter(weights)
 
+    if weights.layout.is_quantized and not quantized_alike(weights.layout, target):
+        outdated = [name for name in _QUANTIZERS_CONFIGS if copied.pop(name, None)]
+        checkpoint.leave_out("describe the stored scheme", outdated)
     written = _configs(weights, target, options.file_names == "hf", copied)
     if config := checkpoint.adapter_config:
         origin = config.origin if isinstance(config.origin, Path) else None

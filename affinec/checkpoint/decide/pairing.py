@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 from affinec.checkpoint.decide.advice import adapter_refusal, remedy
 from affinec.checkpoint.decide.conversion import identified
-from affinec.checkpoint.decide.quantized import find_quantization, quantized_modules
 from affinec.checkpoint.decide.ties import merged, unequal
 from affinec.checkpoint.decide.weights import Weights
 from affinec.checkpoint.load import readers_of
 from affinec.errors import AffinecError, InvalidMapError, option
 from affinec.ir.layout import LayoutIR
-from affinec.layouts.fp8 import SCALES
 from affinec.layouts.presets.specs import tensors_of
 from affinec.model.by_names import by_names_alone
 from affinec.model.description import Model
@@ -21,6 +19,7 @@ from affinec.model.pairing import Pair, identify_like
 from affinec.model.peft_files import PeftName
 from affinec.model.tensor_map import Shapes
 from affinec.model.transformers.child import one_child
+from affinec.quant.recognise import find_quantization, is_calibrated, quantized_modules
 
 _ONLY_COPIED = "load it into tensors of the stored dtypes, with all their scales, or use the unquantized model"
 
@@ -40,7 +39,9 @@ def pair(weights: Weights, target: LayoutIR, same_memory: Mapping[str, str], tho
 
     The config is consulted only if the names do not fit, or if `thorough` and some are unused: it may take seconds.
     """
-    held = {name: tensor.shape for name, tensor in target.tensors.items()}
+    held = {name: tensor.shape for name, tensor in target.tensors.items() if not tensor.derived}
+    is_joined = target.is_quantized
+    held = {name: shape for name, shape in held.items() if not (is_joined and is_calibrated(name))}
     sides = Pair.as_named(weights.config, weights.shapes, held, same_memory)
     if (sides.mismatch.harmful or (thorough and sides.mismatch.surplus)) and not weights.quantization:
         published = Pair(*_models(weights, held), same_memory)
@@ -67,14 +68,10 @@ def _blame_quantization(weights: Weights, target: LayoutIR, mismatch: Mismatch) 
         within = quantized_modules(weights.tensors)
         if plain := [name for name in mismatch.missing if name.endswith(".weight") and within(name)]:
             raise weights.quantization.refusal(f"loaded into `{plain[0]}` as plain weights", _ONLY_COPIED)
-        if mismatch.misshapen and all(name.endswith(SCALES) for name in mismatch.misshapen):
-            message = f"the target's `{min(mismatch.misshapen)}` is for FP8 blocks of another size than the stored one"
-            raise InvalidMapError(message, help="give the target the blocks of the checkpoint's `weight_block_size`")
     elif mismatch.missing and (found := find_quantization({}, tensors_of(target))):
         raise InvalidMapError(
             f"only the target is quantized ({found.method}, as `{found.witness}` shows)",
-            help="`load_into` quantizes only to block-scaled FP8, and only for a preset: pass preset='hf' for whole "
-            "tensors, or first run `affinec convert --quantize fp8`",
+            help="that cannot be computed, so the checkpoint must be quantized alike",
         )
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from affinec.checkpoint.decide.quantized import Quantization, find_quantization
 from affinec.formats.base import Checkpoint
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.presets.specs import Config, tensors_of
 from affinec.model.description import Model
+from affinec.quant.recognise import Quantized, find_quantization, is_calibrated
 
 
 class Choices(NamedTuple):
@@ -48,10 +48,13 @@ class Weights:
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        return {name: shape for name, (_, shape) in self.tensors.items()}
+        """Those that a model is judged by, which the scales of a scheme's activations are not."""
+        is_joined = self.layout.is_quantized
+        return {name: shape for name, (_, shape) in self.tensors.items() if not (is_joined and is_calibrated(name))}
 
     @cached_property
-    def quantization(self) -> Quantization | None:
+    def quantization(self) -> Quantized | None:
+        """None also once the components of a scheme are joined."""
         return find_quantization(self.config, self.tensors)
 
     @property

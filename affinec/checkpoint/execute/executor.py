@@ -20,7 +20,7 @@ from affinec.checkpoint.execute.system import PAGE
 from affinec.checkpoint.execute.workers import CACHED_BYTES, TASK_BYTES, Task, Workers
 from affinec.engines.table import READ, WRITE
 from affinec.geometry.blocks import Blocks, cut, dense_strides, limit_axes, merge_axes, run_lengths, sort_axes
-from affinec.geometry.columns import Bools, Ints, ceildiv, expand
+from affinec.geometry.columns import Bools, Ints, ceildiv, expand, max_by
 from affinec.lower.assignments import Assignments
 from affinec.lower.gather import Gatherer, element_addresses, elements_below, reach
 from affinec.lower.spaces import AddressSpace, Bytes
@@ -59,6 +59,18 @@ def in_tasks(assignments: Assignments) -> Iterator[Assignments]:
         rows, Blocks(shape, blocks.offset[rows] + stride[rows] * start[:, None], blocks.strides[rows])
     )
     return parts[np.argsort(parts.blocks.offset[:, READ], kind="stable")].split(TASK_BYTES)
+
+
+def halves(assignments: Assignments, target: AddressSpace) -> list[Assignments]:
+    """Those before and those after the middle of what they write in each file. Each half can be filled on its own."""
+    assignments = _nested(assignments)
+    blocks, start = assignments.blocks, assignments.blocks.offset[:, WRITE]
+    files, file = np.unique(0 * start if target.addressable else target.file_of(start), return_inverse=True)
+    low = np.full(len(files), start.max())
+    np.minimum.at(low, file, start)
+    before = elements_below(blocks, WRITE, (low + max_by(file, blocks.last(WRITE), len(files)) + 1)[file] // 2)
+    parts = (cut(blocks, *ends) for ends in ((0 * before, before), (before, blocks.sizes)))
+    return [assignments.parts(rows, half) for rows, _, half in parts if len(rows)]
 
 
 def _run_in_place(assignments: Assignments, gatherer: Gatherer, _: Bytes) -> int:

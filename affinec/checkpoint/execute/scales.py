@@ -1,161 +1,141 @@
-"""The scales of a conversion that quantizes or dequantizes. Each tensor's are made when it is first needed.
+"""The scales of a conversion that quantizes or dequantizes.
 
-So a tensor that is quantized is read twice: for the maxima of its blocks, and for its values.
+They would outgrow memory, since a 4-bit scheme has one for every few values. So the assignments run in parts, each
+with a table of just the scales that it needs. A tensor that is quantized is thus read for its maxima and again for its
+values; once more if its scales lie far from those in the files, and once more for a global scale.
 """
 
-from collections.abc import Iterator
-from functools import partial
-from typing import NoReturn, TypeVar
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from affinec.check.holders import Use, uses_of
-from affinec.checkpoint.execute.executor import in_tasks
+from affinec.check.holders import uses_of
+from affinec.checkpoint.execute.bands import NeededBox, boxes_for_peaks, needed_boxes
+from affinec.checkpoint.execute.executor import halves
+from affinec.checkpoint.execute.scale_reader import ScaleReader
 from affinec.checkpoint.execute.workers import Workers
-from affinec.engines.table import STORED_SCALE, WANTED_SCALE, BlockWork
+from affinec.engines.table import STORED_SCALE, WANTED_SCALE, ScaleWork
 from affinec.errors import TransferError, option
-from affinec.geometry.blocks import Blocks
-from affinec.geometry.columns import Ints, expand, ints
-from affinec.ir.dtypes import OVERFLOWS_FROM, DType
-from affinec.ir.layout import LOCAL, LOGICAL, ONE, Tensor
-from affinec.ir.plan import Plan, Storage
-from affinec.lower.assignments import Assignments, BlockLowering
-from affinec.lower.computed import LARGEST_VALUE, ComputedSpace, ScalePlace, turn_into_scales
-from affinec.lower.gather import ComputedSource, Gatherer, LoadCopier, host_engine
-from affinec.lower.plans import ROWS_AT_ONCE, PlanLowering
-from affinec.lower.spaces import NO_SHARD, AddressSpace, Shards
-from affinec.plan.readings import Cover, Readings
-
-T = TypeVar("T")
-
-_NEW = Storage(DType.f32, ONE, ())
+from affinec.geometry.columns import Ints
+from affinec.ir.dtypes import OVERFLOWS_FROM
+from affinec.ir.layout import LOGICAL
+from affinec.ir.plan import Plan
+from affinec.lower.assignments import Assignments
+from affinec.lower.computed import ComputedSpace
+from affinec.lower.gather import ComputedSource, LoadCopier, host_engine
+from affinec.lower.plans import PlanLowering
+from affinec.lower.scale_table import F32_BYTES, ScaleBox, ScaleTable
+from affinec.lower.spaces import AddressSpace
+from affinec.plan.readings import Readings
 
 
 class ScaledLowering:
     """A `PlanLowering` for any plan: before it gives assignments, it makes the scales that they need."""
 
     def __init__(self, plan: Plan, source: AddressSpace, target: AddressSpace, copier: LoadCopier) -> None:
-        self._scales = _ScaleTable(plan, source, copier) if plan.computes else None
-        self._lowering = PlanLowering(plan, source, target, self._scales.computed.space if self._scales else None)
+        self._scales = _ScaleMaker(plan, source, target, copier) if plan.computes else None
+        self._lowering = PlanLowering(plan, source, target, self._scales.space if self._scales else None)
 
     def assignments(self, shards: Ints, order: Ints, workers: Workers) -> Iterator[Assignments]:
-        """For these `workers` to run."""
+        """For these `workers` to run, each before the next is asked for."""
         for assignments in self._lowering.assignments(shards, order):
-            if self._scales:
-                workers.read_computed(self._scales.computed)
-                self._scales.make(assignments.key, workers)
+            yield from self._scales.in_parts(assignments, workers) if self._scales else [assignments]
+
+
+def _fits(boxes: Sequence[NeededBox], workers: Workers) -> bool:
+    """A block takes at most 8 bytes, and a table may have those of two windows."""
+    return sum(box.blocks for box in boxes) * 8 <= 2 * workers.window
+
+
+class _ScaleMaker:
+    """Makes one table after another, in memory that `copier` can read."""
+
+    def __init__(self, plan: Plan, source: AddressSpace, target: AddressSpace, copier: LoadCopier) -> None:
+        self._plan, self._source, self._target, self._copier = plan, source, target, copier
+        self._readings = readings = Readings(plan.source, plan.target)
+        self.space, self._needed = ComputedSpace(plan, readings), uses_of(plan.target, 0)
+        self._reader = ScaleReader(plan.source, source, readings, self.space)
+        self._memory = copier.allocate(1)
+        self._peaks = np.zeros(readings.peak_count, np.float32)
+        self._unread: dict[int, list[str]] = {}  # by peak that is not found yet: the scales that share it
+        for name, peak in readings.peaks.items():
+            self._unread.setdefault(peak, []).append(name)
+
+    def in_parts(self, assignments: Assignments, workers: Workers) -> Iterator[Assignments]:
+        boxes = needed_boxes(assignments, self._plan, self._readings, self.space)
+        # Halving need not narrow a band, as where the rows of a target take turns between two ends of a tensor.
+        is_small = len(np.unique(assignments.key)) == 1 and assignments.blocks.sizes.sum() <= workers.window // 64
+        parts = [] if is_small or _fits(boxes, workers) else halves(assignments, self._target)
+        if len(parts) > 1:
+            for part in parts:
+                yield from self.in_parts(part, workers)
+        else:
+            self._find_peaks(boxes, workers)
+            self._make_scales(self._table_with_maxima(boxes, workers))
             yield assignments
 
+    def _floats(self, start: int, count: int) -> NDArray[np.float32]:
+        return self._memory[start : start + count * F32_BYTES].view(np.float32)
 
-class _ScaleTable:
-    """A table of whole tensors of scales, which `copier` can read."""
+    def _find_peaks(self, boxes: Sequence[NeededBox], workers: Workers) -> None:
+        """A global scale needs all of its matrix, and of those that are fused with it."""
+        peaks = (self._readings.peaks.get(box.cover.scales.name, -1) for box in boxes)
+        runs: list[list[NeededBox]] = []
+        for name in (name for peak in peaks for name in self._unread.pop(peak, ())):
+            if not runs or len(runs[-1]) > 256 or not _fits(runs[-1], workers):
+                runs.append([])
+            runs[-1] += boxes_for_peaks(self._readings, name)
+        for run in runs:
+            for box in self._table_with_maxima(run, workers).boxes[WANTED_SCALE]:
+                shared = self._peaks[self._readings.peaks[box.cover.scales.name] :][: box.count]
+                np.maximum(shared, self._floats(box.factors, box.count), out=shared)
 
-    def __init__(self, plan: Plan, source: AddressSpace, copier: LoadCopier) -> None:
-        self._plan, self._source, self._shards = plan, source, Shards(plan.source)
-        self._readings = Readings(plan.source, plan.target)
-        space, size = ComputedSpace(plan, self._readings), 0
-        self._places: dict[str, ScalePlace] = {}
-        for number, reading in enumerate(space.readings):
-            for side, cover in ((STORED_SCALE, reading.stored), (WANTED_SCALE, reading.wanted)):
-                if cover:
-                    if (name := cover.scales.name) not in self._places:
-                        matrices = cover.scales.numel // int(cover.grid.scale_strides[0])
-                        extent = ints([matrices, *cover.scales.shape[-2:]])
-                        self._places[name] = ScalePlace(size, 0 * extent, extent)
-                        size += cover.scales.numel
-                    space.keep(number, side, cover, self._places[name])
-        self._table = copier.allocate(max(size, 1) * DType.f32.size).view(np.float32)
-        self.computed = ComputedSource(space, source, self._table.ctypes.data)
-        self._made: set[str] = set()
-        self._needed = uses_of(plan.target, 0)
+    def _table_with_maxima(self, boxes: Sequence[NeededBox], workers: Workers) -> ScaleTable:
+        table, numbered = ScaleTable(self._readings, LOGICAL), self._readings.numbered
+        shares: list[tuple[int, ScaleBox]] = []  # each reading that has a share in a wanted box
+        for needed in boxes:
+            if (box := table.add_box(*needed)).count and needed.space == WANTED_SCALE:
+                shares += [(number, box) for number in range(needed.readings.start, needed.readings.stop)]
+        gathered = {number: words for number, _ in shares if (words := numbered[number].words.gathered)}
+        for number, words in gathered.items():
+            table.add_gathered(number, 0, int(words.bounds[-1]))
 
-    def make(self, tensors: Ints, workers: Workers) -> None:
-        """Makes the scales that some tensors of the plan need, if they are not made yet."""
-        space, names = self.computed.space, self._plan.tensors
-        computed = ints([number for number in np.unique(tensors).tolist() if names[number].name in self._readings.of])
-        stored, wanted, readings = dict[str, Cover](), dict[str, Cover](), set[int]()
-        for number, first in zip(computed.tolist(), space.reading_of(computed, 0 * computed).tolist(), strict=True):
-            group = self._readings.of[names[number].name]
-            for covers, cover in ((stored, group[0].stored), (wanted, group[0].wanted)):
-                if cover and cover.scales.name not in self._made:
-                    covers[cover.scales.name] = cover
-            if group[0].wanted and group[0].wanted.scales.name in wanted:
-                readings.update(range(first, first + len(group)))
-        self._made |= stored.keys() | wanted.keys()
+        if len(self._memory) < table.nbytes:
+            self._memory = self._copier.allocate(table.nbytes)
+        self._memory[: table.nbytes], table.address = 0, self._memory.ctypes.data
+        workers.read_computed(ComputedSource(self.space, self._source, table))
+        if gathered:
+            self._reader.gather_words(table, list(gathered), workers)
+        self._reader.load_stored(table, workers)
+        self._reader.find_maxima(table, shares, workers)
+        for box in table.boxes[STORED_SCALE]:
+            self._refuse_overflow(box)
+        for box in table.boxes[WANTED_SCALE]:
+            self._refuse_to_spoil(box)
+        return table
 
-        for uses in _in_runs([(use, name) for name in stored for use in self._readings.held[name]]):
-            workers.run(partial(_load, part) for part in in_tasks(self._stored_scales(uses)))
-        for cover in stored.values():
-            self._refuse_overflow(cover.scales)
-        for name in wanted:
-            self._scales(name)[:] = 0
-        for run in _in_runs([(space.readings[number].use, number) for number in sorted(readings)]):
-            held = ((number, use.part.pieces.blocks, self._lowest_shards(use)) for use, number in run)
-            reading, blocks = space.whole_reads(held, self._source)
-            reads = space.as_assignments(reading, blocks, space.read_dtypes(reading), np.ones(len(reading)))
-            workers.run(partial(self._find_maxima, part) for part in in_tasks(reads))
-        for name, cover in wanted.items():
-            if not np.isfinite(self._scales(name)).all():
-                _refuse_to_spoil(cover.scales)
-            turn_into_scales(self._scales(name), cover.power_of_two)
+    def _make_scales(self, table: ScaleTable) -> None:
+        for shape, start in table.shapes.items():
+            self._memory[start:].view(np.int64)[: len(shape)] = shape
+        self._floats(table.peaks, len(self._peaks))[:] = self._peaks
+        scales = host_engine().bind_scales(*table.scale_runs())
+        scales.run(ScaleWork.GLOBAL)
+        scales.run(ScaleWork.BLOCKS)
 
-    def _refuse_overflow(self, scales: Tensor) -> None:
-        """A block's largest magnitude is that of its scale times the largest value, or for a power of two, near it."""
-        stored = self._scales(scales.name)
-        peak = float(np.max(abs(stored), initial=0, where=np.isfinite(stored))) * float(LARGEST_VALUE)
-        for use in self._needed.get(scales.base, ()):
+    def _refuse_overflow(self, box: ScaleBox) -> None:
+        """A block's largest magnitude is its factor times the largest code, or for a power of two, near that."""
+        factors, name = abs(self._floats(box.factors, box.count)), box.cover.scales.base
+        peak = float(factors.max(initial=0, where=np.isfinite(factors))) * box.cover.quantization.scheme.codes.largest
+        for use in self._needed.get(name, ()):
             if use.buffer.dtype in OVERFLOWS_FROM and peak * use.part.scale >= OVERFLOWS_FROM[use.buffer.dtype]:
-                message = f"the scales of `{scales.base}` give values up to {peak:g}, too large for {use.buffer.dtype}"
+                message = f"the scales of `{name}` give values up to {peak:g}, too large for {use.buffer.dtype}"
                 raise TransferError(message, help="choose a wider dtype")
 
-    def _scales(self, name: str) -> np.ndarray:
-        return self._table[self._places[name].start : self._places[name].stop]
-
-    def _lowest_shards(self, use: Use) -> Ints:
-        """A shard that has each piece."""
-        ranks = ints([ranks[0] for ranks in use.buffer.spread.ranks_by_variant])[use.part.pieces.variant]
-        return self._shards.number(np.full_like(ranks, use.number), ranks)
-
-    def _stored_scales(self, uses: list[tuple[Use, str]]) -> Assignments:
-        storages = [Storage(use.buffer.dtype, use.part.scale, ()) for use, _ in uses]
-        distinct = list(dict.fromkeys([_NEW, *storages]))
-        columns = [(use.part.base, self._places[name].start) for use, name in uses]
-        owner, _ = expand(ints([len(use.part.pieces.variant) for use, _ in uses]))
-        blocks = Blocks.concatenate([use.part.pieces.blocks for use, _ in uses]).only(LOCAL, LOGICAL)
-        blocks.offset[:] += ints(columns)[owner]
-        blocks.offset[:, 1] = self.computed.table + blocks.offset[:, 1] * DType.f32.size
-        blocks.strides[:, 1] *= DType.f32.size
-        shards = [np.concatenate([self._lowest_shards(use) for use, _ in uses]), np.full_like(owner, NO_SHARD)]
-        read = ints(list(map(distinct.index, storages)))[owner]
-        return BlockLowering(distinct, self._source, self._source).assign(blocks, shards, read, 0 * read)
-
-    def _find_maxima(self, reads: Assignments, gatherer: Gatherer, _: object) -> int:
-        for reading, loaded in gatherer.loads(reads, Assignments.with_all_spaces):
-            copies = self.computed.space.maxima_copies(reading, loaded.blocks, self.computed.table)
-            host_engine().bind_blocks(copies, ints([0, len(copies)]), BlockWork.MAXIMA).run(0)
-        return 0
-
-
-def _refuse_to_spoil(scales: Tensor) -> NoReturn:
-    assert scales.derived
-    raise TransferError(
-        f"`{scales.base}` has a NaN or an infinity as {scales.derived.quantization.dtype}, "
-        "and quantizing would turn its whole block into NaN",
-        help=f"mend the weights, or leave the tensor unquantized with {option('keep_dtype')}",
-    )
-
-
-def _load(assignments: Assignments, gatherer: Gatherer, _: object) -> int:
-    for keys, copies in gatherer.loads(assignments):
-        LoadCopier().run(keys, copies)
-    return 0
-
-
-def _in_runs(uses: list[tuple[Use, T]]) -> Iterator[list[tuple[Use, T]]]:
-    """Runs whose tables of pieces stay small."""
-    start = pieces = 0
-    for stop, (use, _) in enumerate(uses, 1):
-        pieces += len(use.part.pieces.variant)
-        if pieces >= ROWS_AT_ONCE or stop == len(uses):
-            yield uses[start:stop]
-            start, pieces = stop, 0
+    def _refuse_to_spoil(self, box: ScaleBox) -> None:
+        if not np.isfinite(self._floats(box.factors, box.count).max(initial=0)):
+            raise TransferError(
+                f"`{box.cover.scales.base}` has a NaN or an infinity as {box.cover.quantization.dtype}, "
+                "and quantizing would turn its whole block into NaN",
+                help=f"mend the weights, or leave the tensor unquantized with {option('keep_dtype')}",
+            )

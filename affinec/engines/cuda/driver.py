@@ -63,6 +63,7 @@ class Gpu:
             self.run_copies = self.call("cuModuleGetFunction", module, b"run_copies")
             self.sum_hashes = self.call("cuModuleGetFunction", module, b"sum_hashes")
             self.run_blocks = self.call("cuModuleGetFunction", module, b"run_blocks")
+            self.run_scales = self.call("cuModuleGetFunction", module, b"run_scales")
             self.run_merges = self.call("cuModuleGetFunction", module, b"run_merges")
             # Uploads have a stream to themselves, so that they wait for no other work.
             self.uploads = self.new_stream()

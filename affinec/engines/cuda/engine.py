@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from affinec.engines.cuda.block_tables import block_tables
+from affinec.engines.cuda.block_tables import block_tables, scale_tables
 from affinec.engines.cuda.driver import DeviceBytes, Gpu, open_gpu
 from affinec.engines.cuda.tables import THREADS, Tables, copy_tables, hash_tables, merge_tables
 from affinec.engines.table import BlockCopies, BlockWork, BoundCopies, Copies
-from affinec.geometry.columns import Bools, Ints, ints
+from affinec.geometry.columns import Bools, Ints
 
 
 class CudaEngine:
@@ -33,19 +33,18 @@ class CudaEngine:
     def bind_merges(self, merges: NDArray[Any], bounds: Ints) -> BoundCopies:
         return _Launches(self._gpu, self._gpu.run_merges, merge_tables(merges, bounds), self._stream)
 
-    def checksums(self, copies: Copies | BlockCopies) -> NDArray[np.uint64]:
+    def bind_scales(self, runs: NDArray[Any], bounds: Ints) -> BoundCopies:
+        return _Launches(self._gpu, self._gpu.run_scales, scale_tables(runs, bounds), self._stream)
+
+    def checksums(self, copies: Copies) -> NDArray[np.uint64]:
         """Waits for the stream."""
         gpu, sums = self._gpu, np.zeros(len(copies), np.uint64)
         if not len(copies):
             return sums
-        if isinstance(copies, BlockCopies):
-            kernel, tables = gpu.run_blocks, block_tables(copies, ints([0, len(copies)]), BlockWork.CHECKSUM)
-        else:
-            kernel, tables = gpu.sum_hashes, hash_tables(copies)
-        stream = self._stream()
+        tables, stream = hash_tables(copies), self._stream()
         with gpu:
             on_device = DeviceBytes(gpu, sums.view(np.uint8))
-            _Launches(gpu, kernel, tables, lambda: stream, on_device.address).run(0)
+            _Launches(gpu, gpu.sum_hashes, tables, lambda: stream, on_device.address).run(0)
             on_device.used_on(stream)
             gpu.call("cuMemcpyDtoHAsync", sums.ctypes.data, on_device.address, sums.nbytes, stream)
             gpu.call("cuStreamSynchronize", stream)

@@ -7,11 +7,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from affinec.engines.cuda.accesses import DOUBLE_LANES, SINGLE_LANES, Accesses, WorkKind, copy_accesses, hash_accesses
-from affinec.engines.table import CHECKSUM_MIX, CHECKSUM_STEP, MERGE, READ, WRITE, BlockWork, Copies
+from affinec.engines.table import (
+    CHECKSUM_MIX,
+    CHECKSUM_STEP,
+    MERGE,
+    READ,
+    SCALE_RUN,
+    WRITE,
+    BlockWork,
+    Copies,
+    ScaleWork,
+)
 from affinec.errors import LimitError
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import Ints, bounds_of, ceildiv, expand, ints, order_by
 from affinec.ir.dtypes import COPY_ONLY, FLOAT_BITS, DType
+from affinec.quant.scheme import Codes, Quotient, Rule
 
 THREADS = 256
 COPY_ACCESSES, _HASH_ACCESSES = 4, 32  # a thread
@@ -32,13 +43,16 @@ _COPY = _struct(
 )
 BLOCK_AXIS = _struct(uint64="read write stored_scale wanted_scale", uint32="extent multiplier shift unused")
 BLOCK_COPY = _struct(
-    uint64="read write stored_scale wanted_scale",
+    uint64="read write stored_scale wanted_scale read_step",
     float64="before after",
-    uint32="accesses first_axis row width axes work",
-    uint8="read_type write_type rounding dequantizes quantizes unused_0 unused_1 unused_2",
+    uint32="accesses first_axis row width",
+    uint8="axes work read_type write_type rounding stored wanted quotient",
 )
+NUMBERED_SCALE_RUN = np.dtype([("run", SCALE_RUN), ("accesses", np.int64), ("row", np.int64)])
 _MERGE = np.dtype([("box", MERGE), ("accesses", np.int64), ("row", np.int64)])
 _STEP = _struct(uint64="copies first_tiles count axes bases sums")
+
+_CHOICES = BlockWork, ScaleWork, Codes, Rule, Quotient
 
 DEFINES: dict[str, int] = {
     "THREADS": THREADS,
@@ -50,6 +64,7 @@ DEFINES: dict[str, int] = {
     "COPY_BYTES": _COPY.itemsize,
     "BLOCK_AXIS_BYTES": BLOCK_AXIS.itemsize,
     "BLOCK_COPY_BYTES": BLOCK_COPY.itemsize,
+    "SCALE_RUN_BYTES": NUMBERED_SCALE_RUN.itemsize,
     "MERGE_BYTES": _MERGE.itemsize,
     "STEP_BYTES": _STEP.itemsize,
     "HASH_STEP": CHECKSUM_STEP,
@@ -57,7 +72,12 @@ DEFINES: dict[str, int] = {
     "HASH_MIX_1": CHECKSUM_MIX[1],
     "TYPE_SIZES": sum(dtype.size << 4 * dtype for dtype in DType if dtype not in COPY_ONLY),
     **{f"TYPE_{dtype.name.upper()}": dtype.value for dtype in FLOAT_BITS},
-    **{f"BLOCK_{work.name}": work.value for work in BlockWork},
+    "TYPE_U8": DType.u8.value,
+    **{
+        f"{prefix}_{each.name}": each.value
+        for prefix, choices in zip(("BLOCK", "MAKE", "CODES", "RULE", "DIVIDE"), _CHOICES, strict=True)
+        for each in choices
+    },
     **{kind.name: kind.value for kind in WorkKind},
 }
 """The macros that the kernel source is compiled with."""

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from dataclasses import replace
 from functools import cache
@@ -20,6 +20,7 @@ from affinec.engines.host.driver import driver, starter, walker
 from affinec.engines.host.jit import Code, Compiler, Cpu, this_cpu
 from affinec.engines.host.merge import merge_kernel
 from affinec.engines.host.rows import KERNEL, REST, TOTAL, Kernel, Kind, Rows
+from affinec.engines.host.scales import ScaleKernel, scale_kernel
 from affinec.engines.table import READ, BlockCopies, BlockWork, Copies
 from affinec.geometry.blocks import cut, sort_axes
 from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, expand, ints
@@ -35,6 +36,7 @@ _BYTES_PER_THREAD = 512 << 10
 _BLOCK_SHARE = 1 << 20
 """Block copies are cut to this many elements, for threads to share."""
 
+_Writer = Callable[[Cpu], Code]
 _Run = Callable[[int, int, int, int], None]
 _RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
@@ -69,14 +71,15 @@ class _Library:
     def link(self, table: Ints) -> None:
         """Replaces the kernels' numbers with their addresses."""
         numbers = table[:, KERNEL]
-        used = np.flatnonzero(np.bincount(numbers)) if len(numbers) > 256 else ints(sorted(set(numbers.tolist())))
+        is_long = len(numbers) > 256 and numbers[0] < FIRST_BLOCK_KERNEL
+        used = np.flatnonzero(np.bincount(numbers)) if is_long else np.unique(numbers)
         with _compiling:
             if not self.start and table[:, REST].any():
                 self.start = self._compiler.compile(starter(self._cpu, self._compiler.compile(walker(self._cpu))))
             addresses = ints([self._kernel(number) for number in used.tolist()])
         table[:, KERNEL] = addresses[used.searchsorted(numbers)]
 
-    def function(self, write: Callable[[Cpu], Code]) -> Callable[..., None]:
+    def function(self, write: _Writer) -> Callable[..., None]:
         if write not in self._functions:
             code = write(self._cpu)
             signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(code.arguments))
@@ -94,7 +97,7 @@ class _Library:
 _library = cache(_Library)
 
 
-def native_function(write: Callable[[Cpu], Code]) -> Callable[..., None]:
+def native_function(write: _Writer) -> Callable[..., None]:
     """The function that `write` writes for this machine, compiled once."""
     with _compiling:
         return _library(this_cpu()).function(write)
@@ -139,13 +142,14 @@ class _BoundTable:
         self._native(*share, self._record_bytes, self._start)
 
 
-class _BoundMerges:
-    def __init__(self, library: _Library, merges: NDArray[Any], bounds: Ints) -> None:
-        self._table, self.nbytes = np.ascontiguousarray(merges), merges.nbytes
-        self._bounds: list[int] = (self._table.ctypes.data + bounds * merges.itemsize).tolist()
-        dtypes = set(zip(merges["read_type"].tolist(), merges["write_type"].tolist(), strict=True))
+class _BoundRecords:
+    """Each of the kernels is given all records of a step, and runs those of its own kind."""
+
+    def __init__(self, library: _Library, records: NDArray[Any], bounds: Ints, kernels: Iterable[_Writer]) -> None:
+        self._table, self.nbytes = np.ascontiguousarray(records), records.nbytes
+        self._bounds: list[int] = (self._table.ctypes.data + bounds * records.itemsize).tolist()
         with _compiling:
-            self._kernels = [library.function(merge_kernel(DType(read), DType(write))) for read, write in dtypes]
+            self._kernels = list(map(library.function, kernels))
 
     def run(self, step: int) -> None:
         for kernel in self._kernels:
@@ -191,28 +195,32 @@ class HostEngine:
     def bind_blocks(self, copies: BlockCopies, bounds: Ints, work: BlockWork) -> _BoundTable | _Idle:
         if not len(copies):
             return _Idle()
-        bounds, shares = ints(bounds), {}
+        bounds = ints(bounds)
         if self.threads > 1:
             sizes = copies.blocks.sizes
             rows, number = expand(ceildiv(sizes, _BLOCK_SHARE))
             start, stop = number * _BLOCK_SHARE, np.minimum((number + 1) * _BLOCK_SHARE, sizes[rows])
             part, _, blocks = cut(sort_axes(copies.blocks, READ)[rows], start, stop)
             copies, bounds = replace(copies[rows[part]], blocks=blocks), np.searchsorted(rows[part], bounds)
-            shares = self._share(blocks.sizes, bounds)
-        return _BoundTable(self._native(), block_records(copies, work), bounds, shares)
+        rows, sizes, records = block_records(copies, work)
+        bounds = np.searchsorted(rows, bounds)
+        return _BoundTable(self._native(), records, bounds, self._share(sizes, bounds) if self.threads > 1 else {})
 
-    def bind_merges(self, merges: NDArray[Any], bounds: Ints) -> _BoundMerges:
-        return _BoundMerges(self._native(), merges, ints(bounds))
+    def bind_merges(self, merges: NDArray[Any], bounds: Ints) -> _BoundRecords:
+        dtypes = set(zip(merges["read_type"].tolist(), merges["write_type"].tolist(), strict=True))
+        kernels = (merge_kernel(DType(read), DType(write)) for read, write in dtypes)
+        return _BoundRecords(self._native(), merges, ints(bounds), kernels)
 
-    def checksums(self, copies: Copies | BlockCopies) -> NDArray[np.uint64]:
+    def bind_scales(self, runs: NDArray[Any], bounds: Ints) -> _BoundRecords:
+        kernels = (scale_kernel(*kind) for kind in set(runs[list(ScaleKernel._fields)].tolist()))
+        return _BoundRecords(self._native(), runs, ints(bounds), kernels)
+
+    def checksums(self, copies: Copies) -> NDArray[np.uint64]:
         if not len(copies):
             return np.zeros(0, dtype=np.uint64)
-        if isinstance(copies, BlockCopies):
-            table, bases = block_records(copies, BlockWork.CHECKSUM), None
-        else:
-            rows = Rows(copies.in_engine_types(checksum=True), checksum=True)
-            table, bases = rows.records(), rows.bases
-        _BoundTable(self._native(), table, ints([0, len(table)]), {}, bases).run(0)
+        rows = Rows(copies.in_engine_types(checksum=True), checksum=True)
+        table = rows.records()
+        _BoundTable(self._native(), table, ints([0, len(table)]), {}, rows.bases).run(0)
         return table[:, TOTAL].astype(np.uint64)
 
     def _native(self) -> _Library:

@@ -2,12 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
-from affinec.engines.host.jit import F16, F32, F64, I32, Value
+from affinec.engines.host.jit import F16, F32, F64, I8, I32, Value
 from affinec.ir.dtypes import FLOAT_BITS, DType
+from affinec.quant.scheme import Codes
 
 _F8E4M3_LARGEST = 0x7E
+_LAST_PLACE_IS_ONE = 1.5 * 2**23
+
+
+def single_bits(number: float) -> int:
+    return int(np.float32(number).view(np.int32))
 
 
 def bits_type(dtype: DType) -> Any:
@@ -61,9 +68,50 @@ def rounded(value: Value, wide: DType, dtype: DType) -> Value:
         bits = value.to("bitcast", bits_type(dtype))
     elif dtype == DType.f32 or (dtype == DType.f16 and wide == DType.f32 and value.code.cpu.converts_f16):
         bits = value.to("fptrunc", F32 if dtype == DType.f32 else F16).to("bitcast", bits_type(dtype))
+    elif dtype == DType.f8e4m3 and wide == DType.f32:
+        bits = _small_float(value, *FLOAT_BITS[dtype], Codes.FP8.largest)
     else:
         bits = _rounded_as_integer(value, wide, dtype)
     return bits.where(value.is_nan(), _magnitude_mask(dtype)).to("trunc", bits_type(dtype))
+
+
+def rounded_single(value: Value, dtype: DType) -> Value:
+    """An f32 as the nearest `dtype`, and as f32 again."""
+    return value if dtype == DType.f32 else widened(rounded(value, DType.f32, dtype), dtype, DType.f32)
+
+
+def four_bit_code(value: Value, codes: Codes) -> Value:
+    """The code nearest to an f32, in a byte."""
+    if codes == Codes.FP4:
+        return _small_float(value, 2, 1, codes.largest).where(value.is_nan(), 7).to("trunc", I8) & 15
+    bits = value.to("bitcast", I32)
+    magnitude = bits & _magnitude_mask(DType.f32)
+    clamped = (magnitude.at_most(single_bits(8)) | bits ^ magnitude).to("bitcast", F32)
+    counted = (clamped + (_LAST_PLACE_IS_ONE + 8)).to("bitcast", I32) - single_bits(_LAST_PLACE_IS_ONE)
+    return counted.at_most(15).where(value.is_nan(), 15).to("trunc", I8)
+
+
+def four_bit_value(code: Value, codes: Codes) -> Value:
+    """The f32 of a code in a byte."""
+    code = code.to("zext", I32)
+    if codes == Codes.INT4:
+        return (code - 8).to("sitofp", F32)
+    magnitude = code & 7
+    bits = ((magnitude << 22) + single_bits(0.5)).where(magnitude < 2, magnitude * single_bits(0.5))
+    return (bits | (code ^ magnitude) << 28).to("bitcast", F32)
+
+
+def _small_float(value: Value, exponent: int, mantissa: int, largest: float) -> Value:
+    """The bits of any f32 but a NaN in a format that saturates. Only the lowest byte of each lane counts."""
+    bits, dropped = value.to("bitcast", I32), 23 - mantissa
+    least_normal = single_bits(2.0 ** (2 - 2 ** (exponent - 1)))
+    magnitude = (bits & _magnitude_mask(DType.f32)).at_most(single_bits(largest))
+    power = (magnitude & _infinity(DType.f32)).at_least(least_normal)
+    # Adding a number whose last place is the format's makes the hardware round to a count of those places.
+    anchor = power + ((dropped << 23) + -(least_normal >> dropped) % 256)
+    places = (magnitude.to("bitcast", F32) + anchor.to("bitcast", F32)).to("bitcast", I32)
+    sign = 1 << exponent + mantissa
+    return places + (power >> dropped) | bits >> 31 - exponent - mantissa & sign
 
 
 def _rounded_as_integer(value: Value, wide: DType, dtype: DType) -> Value:

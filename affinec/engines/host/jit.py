@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 VOID = ir.VoidType()
 
@@ -71,6 +71,7 @@ class Value:
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __truediv__ = _operator("", "fdiv")
     __lshift__, __rshift__, __floordiv__ = _operator("shl"), _operator("lshr"), _operator("udiv")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
     equals, differs = _comparison("=="), _comparison("!=")
@@ -115,6 +116,18 @@ class Value:
         """A vector of conditions as one integer, with lane 0 in its lowest bit."""
         return Value(self.code, self.code.builder.bitcast(self.raw, ir.IntType(self.lanes)))
 
+    def as_halves(self) -> Value:
+        """A vector of bytes that are below 16, as one of half as many bytes. Lane 0 is the low half of the first."""
+        pairs = Value(self.code, self.code.builder.bitcast(self.raw, vector(I16, self.lanes // 2)))
+        return (pairs | pairs >> 4).to("trunc", I8)
+
+    def from_halves(self) -> Value:
+        """The inverse of `as_halves`."""
+        pairs = self.to("zext", I16)
+        return Value(
+            self.code, self.code.builder.bitcast(((pairs | pairs << 4) & 0x0F0F).raw, vector(I8, 2 * self.lanes))
+        )
+
     def lane(self, index: int) -> Value:
         return self if self.lanes == 1 else Value(self.code, self.code.builder.extract_element(self.raw, I32(index)))
 
@@ -141,6 +154,10 @@ class Value:
         """Stores past the caches. `Code.fence` must follow before another thread looks."""
         store = self.code.builder.store(value.raw, self._pointer(value.raw.type), align=align)
         store.set_metadata("nontemporal", self.code.module.add_metadata([I32(1)]))
+
+    def update(self, operation: str, value: Value) -> None:
+        """Applies an operation such as `max` to the integer at this address, which other threads may update too."""
+        self.code.builder.atomic_rmw(operation, self._pointer(value.raw.type), value.raw, "monotonic")
 
     def prefetch(self) -> None:
         """Asks for the cache line at this address, which need not be valid."""

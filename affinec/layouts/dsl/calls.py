@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from affinec.errors import InvalidMapError, SpecError, option, suggest
 from affinec.ir.dtypes import FLOAT_BITS
-from affinec.ir.layout import MAX_BYTES, Tensor, quantized_forms
-from affinec.ir.quantization import BlockQuantization, Derivation
+from affinec.ir.layout import MAX_BYTES, Tensor, components_of
+from affinec.ir.quantization import VIEWS, Derivation, Quantization, block_fp8
 from affinec.layouts.dsl.algebra import Slots
 from affinec.layouts.dsl.config import ConfigUse, ModelConfig, config_value, from_json, missing_key
 from affinec.layouts.dsl.expressions import Expressions
@@ -20,6 +20,7 @@ from affinec.layouts.dsl.strings import STRING_METHODS
 from affinec.layouts.dsl.syntax import Node
 from affinec.layouts.dsl.tiling import PlacementError
 from affinec.layouts.dsl.values import NONE, MeshAxis, NoValue, Place, TypeValue, View, shape_text
+from affinec.quant.scheme import WHOLE_ROW, Component, Scheme
 
 _ONE_OR_MORE = range(1, 1 << 30)
 _PART_USAGE = "{0}(v, axis, parts, index) or {0}(v, axis, mesh_axis)"
@@ -72,8 +73,12 @@ class Calls(Expressions):
             "assemble": (self._call_assemble, (2,), "assemble([shape], [place(v, [origin]), ...])"),
             "cast": (self._call_cast, (2,), "cast(v, dtype)"),
             "scale": (self._call_scale, (2,), "scale(v, factor)"),
-            "quantize": (partial(self._quantized, False), (2, 3), "quantize(t, [rows, columns])"),
-            "scales": (partial(self._quantized, True), (2, 3), "scales(t, [rows, columns])"),
+            **{
+                view: (partial(self._quantized, component), (2, 3), f'{view}(t, "scheme")')
+                for component, view in VIEWS.items()
+            },
+            "block_of": (self._call_block_of, (1,), 'block_of("scheme")'),
+            "suffixes_of": (self._call_suffixes_of, (1,), 'suffixes_of("scheme")'),
             "partial": (self._call_partial, (2,), "partial(v, mesh_axis)"),
         }
         self.usages = {name: usage for name, (_, _, usage) in self._builtins.items()}
@@ -309,11 +314,38 @@ class Calls(Expressions):
         result.is_cast_tensor = whole.is_tensor
         return result
 
-    def _quantized(self, scales: bool, whole: Node, block: Node, rounding: Node | None = None) -> View:
-        view, sizes = self.view(whole), self.sizes(block)
+    def _scheme(self, node: Node) -> Scheme:
+        if not isinstance(text := self.evaluate(node), str):
+            raise SpecError(f'expected a scheme such as "int4:group=32", found {self.describe(text)}', node.at())
+        return Scheme.parse(text)
+
+    def _call_block_of(self, scheme: Node) -> tuple[Any, ...]:
+        return tuple(NONE if size == WHOLE_ROW else size for size in self._scheme(scheme).block)
+
+    def _call_suffixes_of(self, scheme: Node) -> tuple[Any, ...]:
+        components = self._scheme(scheme).components
+        return tuple(components.get(component, NONE) for component in Component)
+
+    def _scheme_and_block(self, how: Node, rounding: Node | None) -> tuple[Scheme, Sequence[Any]]:
+        """Block-scaled FP8 may be given by its block alone, whose sizes may be formulas."""
+        if rounding is None and kind_of(self.evaluate(how)) is str:
+            return self._scheme(how), self._scheme(how).block
+        sizes = self.sizes(how)
+        steps = [self.ranks.uniform(self.given(size)) for size in sizes]
+        if len(steps) != 2 or not all(0 < step < MAX_BYTES for step in steps):
+            raise SpecError(f"a block is two positive sizes, not {shape_text(steps)}", how.at())
+        word = self.evaluate(rounding) if rounding else NONE
+        if rounding and word is not NONE and word != "power_of_two":
+            raise SpecError(f'expected "power_of_two" or None, found {self.describe(word)}', rounding.at())
+        return block_fp8(steps[0], steps[1], word is not NONE), sizes
+
+    def _quantized(self, component: Component, whole: Node, how: Node, rounding: Node | None = None) -> View:
+        view, (scheme, block) = self.view(whole), self._scheme_and_block(how, rounding)
+        if component not in scheme.components:
+            raise SpecError(f"{scheme} has no `{VIEWS[component]}`", how.at())
         if not view.is_tensor and not view.is_cast_tensor:
             message = "only a whole tensor, or a `cast` of one, has blocks to quantize"
-            raise SpecError(message, whole.at(), help="take the view afterwards: split(quantize(t, [128, 128]), 0, tp)")
+            raise SpecError(message, whole.at(), help='take the view afterwards: split(quantize(t, "fp8"), 0, tp)')
         base, declared, dtype = view.tensors[0], self.catalog.tensors, sample(view.form).dtype
         if view.is_cast_tensor:  # the tensors of a loop's items must also be alike before the cast
             self.uniform(self.loops.map(lambda name: str(declared[name].dtype), base))
@@ -321,23 +353,21 @@ class Calls(Expressions):
         if dtype not in FLOAT_BITS or len(tensor.shape) < 2:
             found = f"`{tensor.name}` is {dtype}{shape_text(map(self.given, tensor.shape))}"
             raise SpecError(f"only a floating tensor of two axes or more can be quantized, and {found}", whole.at())
-        steps = [self.ranks.uniform(self.given(size)) for size in sizes]
-        if len(steps) != 2 or not all(0 < step < MAX_BYTES for step in steps):
-            raise SpecError(f"a block is two positive sizes, not {shape_text(steps)}", block.at())
-        word = self.evaluate(rounding) if rounding else NONE
-        if rounding and word is not NONE and word != "power_of_two":
-            raise SpecError(f'expected "power_of_two" or None, found {self.describe(word)}', rounding.at())
-        quantization = BlockQuantization((steps[0], steps[1]), dtype, word is not NONE)
-        form = quantized_forms(Tensor("{}", tensor.dtype, tuple(map(self.given, tensor.shape))), quantization)[scales]
+        quantization, sizes = Quantization(scheme, dtype), tuple(map(self.given, tensor.shape))
+        scheme.check_divides(tensor.name, sizes)
+        form = components_of(Tensor("{}", tensor.dtype, sizes), quantization)[component]
+
+        def ceildiv(size: Any, step: Any) -> Any:
+            if isinstance(step, int) and step in (1, WHOLE_ROW):
+                return size if step == 1 else 1
+            return self.ranks.narrowed(self.apply("ceildiv", size, step))
+
         # The shape is made again from the sizes as they were evaluated, which may be formulas.
-        counts = (
-            self.ranks.narrowed(self.apply("ceildiv", *pair)) for pair in zip(tensor.shape[-2:], sizes, strict=True)
-        )
-        shape = (*tensor.shape[:-2], *counts) if scales else tensor.shape
+        shape = scheme._replace(block=(block[0], block[1])).shape_of(component, tensor.shape, ceildiv)
         name = self.loops.map(form.name.format, base)
 
         def derived(name: str, base: str) -> Tensor:
-            return Tensor(name, form.dtype, shape, declared[base].span, Derivation(base, quantization, scales))
+            return Tensor(name, form.dtype, shape, declared[base].span, Derivation(base, quantization, component))
 
         self.declare(derived, name, base)
         return View(self.algebra.whole(derived(example(name), tensor.name)), (name,))

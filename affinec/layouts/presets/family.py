@@ -73,7 +73,7 @@ class Family:
 
 
 def tensors_of(layout: LayoutIR) -> dict[str, tuple[DType, Shape]]:
-    return {name: (t.dtype, t.shape) for name, t in layout.tensors.items() if t.dtype is not None and not t.derived}
+    return layout.forms
 
 
 def family_of(config: Config, presets: Sequence[Preset] = ()) -> Family | None:

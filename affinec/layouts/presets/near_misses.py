@@ -5,15 +5,14 @@ from collections.abc import Sequence
 
 from affinec.errors import ModelWarning, SpecError, first_few, suggest
 from affinec.ir.layout import LayoutIR
-from affinec.layouts.dsl.config import config_value
 from affinec.layouts.dsl.load import load_layout
 from affinec.layouts.dsl.syntax import SHIPPED
-from affinec.layouts.fp8 import fp8_settings
 from affinec.layouts.presets.declarations import Tensors
 from affinec.layouts.presets.family import Config, Family, family_of
 from affinec.layouts.presets.models import WHAT_WORKS, shapes_of
 from affinec.layouts.presets.preset import Preset
 from affinec.model.transformers.lookup import model_if_known
+from affinec.quant.configs import GPT_OSS, configured_method, settings_in
 
 
 def check_family_is_the_models(family: Family, config: Config) -> None:
@@ -38,16 +37,16 @@ def check_family_is_the_models(family: Family, config: Config) -> None:
 
 
 def check_quantization(config: Config, presets: Sequence[Preset]) -> None:
-    """With no weights, the presets know only the unquantized model and its form in block-scaled FP8."""
-    quantization = config_value(config, "quantization_config")
-    serving = [preset for preset in presets if "fp8" in preset.known_options]
-    as_configured = [preset for preset in serving if "fp8" not in preset.options]
-    if not quantization or (serving and (fp8_settings(config) or not as_configured)):
-        return
-    method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-    message = f"the config is of a model quantized as `{method}`"
+    """With no weights, the presets know only the unquantized model and its forms in the schemes."""
+    method, settings = configured_method(config), settings_in(config)
+    serving = [preset for preset in presets if preset.knows_scales]
+    as_configured = [preset for preset in serving if preset.quantizes is None]
     # gpt-oss has no other config. Its packed values have other shapes than the weights, and cannot be taken for them.
-    if as_configured and method != "mxfp4":
+    is_gpt_oss = settings is not None and settings.scheme == GPT_OSS
+    if not method or (serving and ((settings and not is_gpt_oss) or not as_configured)):
+        return
+    message = f"the config is of a model that is quantized ({method})"
+    if as_configured and not is_gpt_oss:
         raise SpecError(
             f"{message}, whose scales `{as_configured[0].name}` does not know",
             help="add fp8=0 to the preset for the unquantized model, or describe the quantized one in a spec",

@@ -13,6 +13,7 @@ from affinec.ir.dtypes import FLOAT_BITS, NAMES, DType
 from affinec.ir.layout import MAX_PROCESSES
 from affinec.layouts.dsl.load import declared_names, early_value
 from affinec.layouts.dsl.statements import shipped_paths
+from affinec.quant.scheme import Scheme
 
 FOLDER = Path(__file__).parent
 
@@ -84,6 +85,9 @@ class Preset:
                 raise SpecError(f"`{key}` is given twice in `{text}`")
             if key == "dtype":
                 options[key] = floating(value.lower())
+            elif key == "scheme":
+                Scheme.parse(value)
+                options[key] = value
             elif key == "family":
                 options[key] = value
             elif re.fullmatch("[0-9]{1,9}", value) and int(value) <= MAX_PROCESSES:
@@ -92,6 +96,8 @@ class Preset:
                 raise SpecError(f"`{key}` of `{text}` must be a whole number up to {MAX_PROCESSES}, as in {key}=1")
         if any(map(options.get, BLOCK_OPTIONS)) and not options.setdefault("fp8", 1):
             raise SpecError(f"`{text}` says how to quantize, and fp8=0 says not to")
+        if options.keys() >= {"fp8", "scheme"}:
+            raise SpecError(f"`{text}` has a scheme and the options of FP8 too")
         return Preset(name, options)
 
     def __str__(self) -> str:
@@ -101,6 +107,23 @@ class Preset:
     @property
     def known_options(self) -> list[str]:
         return _options_of(self.name)
+
+    @property
+    def knows_scales(self) -> bool:
+        return "scheme" in self.known_options
+
+    @property
+    def quantizes(self) -> bool | None:
+        """None if its options do not say."""
+        return True if "scheme" in self.options else bool(self.options["fp8"]) if "fp8" in self.options else None
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """The one that its options say."""
+        if "scheme" in self.options:
+            return Scheme.parse(str(self.options["scheme"]))
+        blocks = {key: value for key, value in self.options.items() if key in BLOCK_OPTIONS and isinstance(value, int)}
+        return Scheme.of("fp8", **blocks) if self.quantizes else None
 
     def _has(self, trait: str) -> bool:
         numbers = tuple((key, value) for key, value in self.options.items() if type(value) is int)

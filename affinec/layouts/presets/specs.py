@@ -7,7 +7,7 @@ to their params.
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from affinec.errors import SpecError, first_few
@@ -16,21 +16,23 @@ from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.dsl.config import config_value
 from affinec.layouts.dsl.load import load_layout
-from affinec.layouts.fp8 import SCALES, Fp8Settings, fp8_settings, model_dtype, modules_of, with_fp8
 from affinec.layouts.presets.declarations import Tensors, literal
 from affinec.layouts.presets.family import Config, family_of, hiding_preset_lines, tensors_of
-from affinec.layouts.presets.fp8 import configured_options
 from affinec.layouts.presets.models import DeclaredModel, declared_model
 from affinec.layouts.presets.near_misses import check_family_is_the_models, check_quantization, check_weights
 from affinec.layouts.presets.preset import Preset, shipped
+from affinec.layouts.presets.quantizing import following
 from affinec.model.tensor_map import reexpress
+from affinec.quant.configs import GPT_OSS, Settings, configured_method, settings_in, with_settings
+from affinec.quant.derived import before_quantizing, model_dtype, modules_of
+from affinec.quant.recognise import find_quantization, further_components, is_calibrated
 
 __all__ = [
     "Config",
     "Preset",
     "as_config",
     "config_tensors",
-    "fitted_config",
+    "fitted_to_buffers",
     "hiding_preset_lines",
     "preset_layout",
     "shipped",
@@ -55,8 +57,11 @@ def spec_text(
 ) -> str:
     """A whole spec. `tensors` are the model's under their Hugging Face names, if known; `dtype` casts the target."""
     presets = {"source": source, "target": target.with_dtype(dtype)}
-    if tensors and source.holds_whole_tensors and fp8_settings(config):
-        config, tensors = fitted_config(config, source, tensors), _before_quantizing(config, tensors)
+    if tensors and source.holds_whole_tensors and settings_in(config):
+        config, presets["source"] = fitted_to_buffers(config, source, tensors)
+        if (found := find_quantization(config, tensors)) and found.scheme:
+            unquantized = model_dtype({name: own for name, (own, _) in tensors.items()}, config)
+            tensors = before_quantizing(tensors, found.scheme, found.weights, unquantized)
     with hiding_preset_lines():
         model = _checked_model(config, tensors, *presets.values())
     if model.to_published:
@@ -97,7 +102,7 @@ def tensor_dtypes(config: Config, preset: Preset, buffer_dtypes: Mapping[str, DT
         preset = replace(preset, options={"mtp": count, **preset.options})
     layout = _layout_of_buffers(config, preset)
     others = sorted(buffer_dtypes.keys() - {buffer.name for buffer in layout.buffers})
-    if others and config_value(config, "quantization_config"):
+    if others and configured_method(config):
         message = f"the model is quantized, and `{preset}` does not know {first_few(others, 3)}"
         raise SpecError(message, help="describe these buffers in a spec")
     tensors, unquantized = tensors_of(layout), model_dtype(buffer_dtypes, config)
@@ -110,35 +115,48 @@ def tensor_dtypes(config: Config, preset: Preset, buffer_dtypes: Mapping[str, DT
     return tensors
 
 
-def fitted_config(config: Config, preset: Preset, buffers: Collection[str], tensors: Tensors | None = None) -> Config:
-    """The config under which a preset has scales for just those of some real buffers that have them."""
-    settings, has_scales = fp8_settings(config), any(name.endswith(SCALES) for name in buffers)
-    if not buffers or "fp8" not in preset.known_options or not (settings or has_scales):
-        return config
-    if settings is None and config_value(config, "quantization_config"):
-        return config  # it is quantized in another way
-    plain = with_fp8(config, None)
-    if not has_scales:
-        return plain
-    without_scales = [name for name in buffers if not name.endswith(SCALES) and name + SCALES not in buffers]
+def fitted_to_buffers(
+    config: Config, preset: Preset, buffers: Tensors, tensors: Tensors | None = None
+) -> tuple[Config, Preset]:
+    """The config and the preset that have scales for just those of some real buffers that have them."""
+    if not buffers or not preset.knows_scales:
+        return config, preset
+    found = find_quantization(config, buffers, trusts_shapes=True)
+    if not (found and found.scheme):
+        return with_settings(config, None) if settings_in(config) else config, preset
+    plain = with_settings(config, None)
+    components = {name for _, *names in further_components(buffers) for name in names}
+    without_scales = {name for name in buffers if name not in components and not is_calibrated(name)}
     if preset.holds_whole_tensors:
-        modules = tuple(name.removesuffix(".weight") for name in without_scales if name.endswith(".weight"))
+        modules = tuple(
+            name.removesuffix(".weight") for name in buffers if name in without_scales and name.endswith(".weight")
+        )
     else:
-        preset, names = replace(preset, options={**preset.options, "fp8": 0}), set(without_scales)
-        layout = _layout_of_buffers(plain, preset) if tensors is None else preset_layout(plain, preset, tensors)
-        modules = modules_of(layout.tensors[p.tensor] for b in layout.buffers if b.name in names for p in b.parts)
-    return with_fp8(plain, (settings or Fp8Settings())._replace(unquantized=modules))
+        unquantized = replace(
+            preset, options={key: value for key, value in preset.options.items() if key != "scheme"} | {"fp8": 0}
+        )
+        weights = tensors and {name: form for name, form in tensors.items() if not is_calibrated(name)}
+        layout = (
+            _layout_of_buffers(plain, unquantized) if weights is None else preset_layout(plain, unquantized, weights)
+        )
+        modules = modules_of(
+            layout.tensors[p.tensor] for b in layout.buffers if b.name in without_scales for p in b.parts
+        )
+    settings = Settings(found.scheme, modules)
+    return with_settings(plain, settings), following(preset, settings, config)
 
 
-def _before_quantizing(config: Config, tensors: Tensors) -> Tensors:
-    """The tensors of files in block-scaled FP8, as those of the unquantized model."""
-    dtype = model_dtype({name: own for name, (own, _) in tensors.items()}, config)
-    values = {name: (dtype, shape) for name, (_, shape) in tensors.items() if name + SCALES in tensors}
-    return {
-        name: values.get(name, form)
-        for name, form in tensors.items()
-        if name.removesuffix(SCALES) not in values or name in values
-    }
+def _as_configured(config: Config, model: DeclaredModel, preset: Preset) -> Preset:
+    """gpt-oss has no config but that of MXFP4, also where it is trained. So a preset does not go by that one."""
+    settings = settings_in(config) if preset.knows_scales and preset.quantizes is not False else None
+    if settings and preset.quantizes is None and settings.scheme == GPT_OSS:
+        settings = None
+    if settings and preset.scheme and preset.scheme.name != settings.scheme.name:
+        settings = None
+    if settings and settings.needs_names:
+        declared = load_layout(model.text + "layout empty on mesh(rank = 1) {}\n").tensors.values()
+        settings = settings._replace(unquantized=settings.left_alone(modules_of(declared)))
+    return following(preset, settings, config)
 
 
 def config_tensors(config: Config, prediction_layers: bool = False) -> dict[str, tuple[DType, Shape]]:
@@ -162,10 +180,9 @@ def _checked_model(config: Config, tensors: Tensors | None, *presets: Preset) ->
 def _import(config: Config, model: DeclaredModel, preset: Preset, name: str, as_params: bool = False) -> str:
     """Imports a preset as the layout `name`, its options `as_params` for `-D`."""
     options: dict[str, object] = {
-        key: value for key, value in configured_options(config, preset).items() if key != "family"
+        key: value for key, value in _as_configured(config, model, preset).options.items() if key != "family"
     }
-    if modules := options.get("unquantized"):
-        options["unquantized"] = literal(modules)
+    options |= {key: literal(options[key]) for key in ("scheme", "unquantized") if key in options}
     lines = []
     for key in [key for key in options if as_params and key != "head_dim"]:
         lines.append(f"param {name}_{key} = {options[key]!s}\n")

@@ -96,6 +96,7 @@ class Side:
         self.name, self.given = name, {} if given is None else given
         if not isinstance(self.given, Mapping):
             raise TransferError(f"the {name} must map buffer names to tensors, not be a {type(given).__name__}")
+        self.with_adapters = self.given
         self.given, self._shards = without_adapters(self.given)
         rank = rank_at(getattr(program.endpoints, name), process)
         held = getattr(program, name).held_by(rank)

@@ -61,7 +61,7 @@ class MergingEngine:
         self._capacity = _HOST_SCRATCH if device.name == HOST else _GPU_SCRATCH
         self._scratch: torch.Tensor | None = None
         self._lock = threading.Lock()  # the threads of a snapshot share the scratch area
-        self.bind_merges = self._engine.bind_merges
+        self.bind_merges, self.bind_scales = self._engine.bind_merges, self._engine.bind_scales
 
     def bind(self, copies: Copies, bounds: Ints, reread: Bools | None = None) -> BoundCopies:
         if not len(merged := self._merged_rows(copies)):
@@ -89,13 +89,12 @@ class MergingEngine:
             self._lock,
         )
 
-    def checksums(self, copies: Copies | BlockCopies) -> NDArray[np.uint64]:
+    def checksums(self, copies: Copies) -> NDArray[np.uint64]:
         if not len(merged := self._merged_rows(copies)):
             return self._engine.checksums(copies)
-        any_copies: Any = copies
         plain, sums = np.setdiff1d(np.arange(len(copies)), merged), np.zeros(len(copies), np.uint64)
         sums[plain] = self._engine.checksums(copies[plain])
-        pieces = self._pieces(any_copies, merged, ints([0, len(copies)]))
+        pieces = self._pieces(copies, merged, ints([0, len(copies)]))
         for piece, rows in enumerate(map(slice, pieces.bounds[:-1], pieces.bounds[1:])):
             with self._lock:
                 pieces.merges.run(piece)

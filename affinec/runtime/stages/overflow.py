@@ -1,7 +1,7 @@
 """The stage that refuses a finite value which the target's dtype cannot hold. It is for casts that affinec chose."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from affinec.schedule.program import ProgramIR
 _DECODED_AT_ONCE = 8 << 20  # bytes of f64
 
 
-def _narrowest(target: LayoutIR) -> dict[str, DType]:
+def narrowest_dtypes(target: LayoutIR) -> dict[str, DType]:
     """By tensor, the floating dtype with the least range that its values pass through."""
     found: dict[str, DType] = {}
     for buffer in target.buffers:
@@ -31,15 +31,24 @@ def _narrowest(target: LayoutIR) -> dict[str, DType]:
     return found
 
 
+def too_large(name: str, has: str, value: float, narrowest: Mapping[str, DType]) -> str | None:
+    """The fault, if the value is finite and the tensor's target cannot hold it. f8e4m3 has no infinity either."""
+    written = narrowest.get(name, DType.f64)
+    if not (abs(value) >= OVERFLOWS_FROM[written] and (math.isfinite(value) or written == DType.f8e4m3)):
+        return None
+    ends = f"the target's {written} ends at {LARGEST[written]:g}"
+    return f"`{name}` {has} the value {value:g}, and {ends}: give the target a wider dtype"
+
+
 class OverflowCheck:
     """One pass finds the largest magnitude of each tensor that is narrowed. Only where that is too large, or is not
-    finite, are the values decoded."""
+    finite, are the values decoded. Quantized tensors are left to the stage that has their scales."""
 
     sent_bytes = 0
 
     def __init__(self, program: ProgramIR, control: Control, device: Device) -> None:
         """`device` is the source's."""
-        self._source, self._narrowest = program.source, _narrowest(program.target)
+        self._source, self._narrowest = program.source, narrowest_dtypes(program.target)
         self._control, self._device = control, device
 
     def _narrowed(self, holdings: Holdings) -> Iterator[tuple[str, int, float, Blocks]]:
@@ -48,13 +57,12 @@ class OverflowCheck:
             for part in buffer.parts if buffer.dtype in FLOAT_BITS else ():
                 tensor = self._source.tensors[part.tensor]
                 written = self._narrowest.get(tensor.base, buffer.dtype)
-                if written == buffer.dtype or (tensor.derived and not tensor.derived.is_scales):
+                if written == buffer.dtype or tensor.derived:
                     continue
                 if written == DType.bf16 and number in holdings.memory.merged:
                     continue  # it has nearly the range of f32, and a look would merge everything a second time
-                # A scale stands for the largest value of its block, and an addend for a sum of its like.
-                factor = LARGEST[DType.f8e4m3] if tensor.derived else 1.0
-                factor *= math.prod(self._source.mesh[axis][1] for axis in part.partial) / abs(float(part.scale))
+                # An addend stands for a sum of its like.
+                factor = math.prod(self._source.mesh[axis][1] for axis in part.partial) / abs(float(part.scale))
                 if LARGEST[buffer.dtype] * factor > LARGEST[written]:
                     blocks = part.pieces.of(variant).only(LOCAL)
                     yield tensor.base, number, factor, Blocks(blocks.shape, blocks.offset + part.base, blocks.strides)
@@ -74,10 +82,8 @@ class OverflowCheck:
         self._limits = np.array([OVERFLOWS_FROM[self._narrowest[name]] for name in self._names])
 
         self._peaks = self._device.allocate(len(parts) * DType.f32.size, on_host=False)
-        no, peak = np.zeros(len(rows), dtype=bool), self._peaks.data_ptr() + self._part * DType.f32.size
-        spaces = reads.with_space(peak, np.zeros_like(reads.shape)).only(0, 0, 1, 1)
-        as_f32 = np.column_stack([dtypes, np.full_like(dtypes, DType.f32)])
-        maxima = BlockCopies(spaces, as_f32, self._reads.factor, no, as_f32[:, 1], no, np.ones(len(rows)))
+        peak = self._peaks.data_ptr() + self._part * DType.f32.size
+        maxima = BlockCopies.for_maxima(reads.with_space(peak, 0 * reads.shape), dtypes, self._reads.factor)
         self._maxima = self._device.engine.bind_blocks(maxima, ints([0, len(rows)]), BlockWork.MAXIMA)
 
     def run(self, ready: bool) -> str | None:
@@ -103,12 +109,7 @@ class OverflowCheck:
             self._device.engine.bind(chosen, ints([0, len(chosen)])).run(0)
             self._device.synchronize()
             values = room.numpy().view(np.float64)[: chosen.blocks.sizes.sum()]
-            # f8e4m3 has no infinity.
             lost = values[(abs(values) >= self._limits[part]) & (np.isfinite(values) | (written == DType.f8e4m3))]
             if len(lost):
-                has = "has" if reads.factor[0] == 1 else "may reach"
-                return (
-                    f"`{name}` {has} the value {lost[0]:g}, and the target's {written} ends at {LARGEST[written]:g}: "
-                    "give the target a wider dtype"
-                )
+                return too_large(name, "has" if reads.factor[0] == 1 else "may reach", lost[0], self._narrowest)
         return None

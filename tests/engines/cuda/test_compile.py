@@ -22,18 +22,19 @@ def test_the_kernels_compile_to_exact_arithmetic_and_wide_accesses_with_no_spill
     assert "warning" not in log
     assert re.findall(rf"entry function '(\w+)' for 'sm_{capability}'", log) == [
         "run_merges",
+        "run_scales",
         "run_blocks",
         "sum_hashes",
         "run_copies",
     ]
-    assert re.findall(r"(\d+) bytes (?:stack frame|spill)", log) == ["0"] * 12
+    assert re.findall(r"(\d+) bytes (?:stack frame|spill)", log) == ["0"] * 15
     # Four in a move, 8 + 4 + 2 in transposes, and one for each 16 bytes of a converted vector: 2 + 1 + 1 of f32, f16
     # and bf16, and 2 + 1 of f64 and f32.
     # `run_blocks` has the four of a vector again.
     assert len(re.findall(r"st\.global\.(?:v4\.[ubf]32|v2\.[ubf]64)", ptx)) >= 25 + 4
-    for kernel, least in zip(ptx.split(".entry")[1:], (32, 14, 4, 0), strict=True):
+    for kernel, least in zip(ptx.split(".entry")[1:], (32, 14, 4, 0, 0), strict=True):
         assert len(re.findall(r"ld\.global\.(?:v4\.[ubf]32|v2\.[ubf]64)", kernel)) >= least
-    assert set(re.findall(r"\b((?:div|rcp)\S*)\.f32", ptx)) == {"rcp.rn"}
+    assert set(re.findall(r"\b((?:div|rcp)\S*)\.f32", ptx)) == {"div.rn", "rcp.rn"}
     assert set(re.findall(r"\b(?:ld|st)\.(\w+)", ptx)) == {"global", "param"}
     # ptxas may fuse an add and a multiply unless they name their rounding.
     copies, _, merges = ptx.partition(".entry run_merges")

@@ -14,9 +14,12 @@ from affinec.ir.topology import Link
 from affinec.layouts.dsl.reference import Reference
 from affinec.runtime.local import LocalTransfer
 from affinec.runtime.transfer import Transfer
+from affinec.trial.run import filled
 from affinec.trial.samples import Samples
 from tests.launch import launch
+from tests.quantized_support import SCHEMES, SchemeCase, edge_values
 from tests.random_specs import random_spec
+from tests.support import POISON, rank_at
 
 TIMEOUT = 30
 
@@ -142,6 +145,24 @@ def direct_and_staged_rounds_with_casts(kit, transport):
     assert {message.direct for messages in mine.sends.values() for message in messages} == {False, True}
     on_gpu = job.run_twice(transport)
     assert on_gpu.checksums == Job(kit, RESHARD, places=("cpu", "cpu")).run_twice("gloo").checksums != {}
+
+
+def every_scheme(kit, transport):
+    """Each rule on values at the edges, and then random layouts."""
+
+    def edges(_, scheme):
+        x = edge_values((torch.bfloat16, torch.float16, torch.float32)[seed])
+        return x.mT.contiguous() if "gpt_oss" in scheme else x
+
+    for seed in range(9):
+        options = {"schemes": SCHEMES[seed % 2 :: 1 + (seed > 0)], "values": edges} if seed < 3 else {}
+        case, process = SchemeCase(seed, dist.get_world_size(), **options), dist.get_rank()
+        program = affinec.compile(case.spec)
+        source, target = rank_at(program.source, process), rank_at(program.target, process)
+        sources = kit.place({} if source is None else case.buffers("source", source), kit.gpu())
+        targets = kit.place(filled(program.target, target, POISON), kit.gpu())
+        affinec.execute_transfers(program, sources, targets, transport=transport, verify=seed % 2 == 1, timeout=60)
+        assert target is None or not case.faults(target, kit.fetch(targets))
 
 
 def quantizing_and_dequantizing(kit, transport):
@@ -332,6 +353,7 @@ ON_GLOO = [
         source_and_target_on_different_devices,
         a_source_that_is_still_on_its_way_to_the_host,
         every_rank_in_one_process,
+        every_scheme,
         a_checkpoint_loads_into_two_gpus_and_the_host,
     )
 ]

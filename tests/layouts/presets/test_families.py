@@ -120,7 +120,7 @@ def test_the_general_presets_take_any_model_of_transformers(tmp_path, kind, chan
 
 def test_a_quantized_config_gives_the_unquantized_model_and_says_so(saved):
     config = saved("gpt_oss")[1].config
-    with pytest.warns(ModelWarning, match="quantized as `mxfp4`"):
+    with pytest.warns(ModelWarning, match="quantized .MXFP4"):
         layout = affinec.Layout.from_preset("vllm", config | {"quantization_config": {"quant_method": "mxfp4"}})
     assert layout.shapes(0) == affinec.Layout.from_preset("vllm", config).shapes(0)
 

@@ -74,7 +74,7 @@ def test_the_indexers_of_glm_5_may_follow_a_pattern(saved, pattern):
 def test_scales_that_a_preset_does_not_know_are_left_out_only_when_asked(saved, preset):
     config = saved("llama")[1].config
     quantized = config | {"quantization_config": {"quant_method": "fbgemm_fp8"}}
-    with pytest.raises(affinec.SpecError, match=r"quantized as `fbgemm_fp8`.*\n.*add fp8=0"):
+    with pytest.raises(affinec.SpecError, match=r"quantized .fbgemm_fp8.*\n.*add fp8=0"):
         affinec.Layout.from_preset(f"{preset}:dtype=f8e4m3", quantized)
     unquantized = affinec.Layout.from_preset(f"{preset}:fp8=0", quantized)
     assert unquantized.shapes(0) == affinec.Layout.from_preset(preset, config).shapes(0)

@@ -174,6 +174,7 @@ ENTRY(cuModuleGetFunction, (CUfunction *function, CUmodule module, const char *n
       auto kernel = !std::strcmp(name, "run_copies")   ? kernels::run_copies
                     : !std::strcmp(name, "sum_hashes") ? kernels::sum_hashes
                     : !std::strcmp(name, "run_blocks") ? kernels::run_blocks
+                    : !std::strcmp(name, "run_scales") ? kernels::run_scales
                     : !std::strcmp(name, "run_merges") ? kernels::run_merges
                                                        : nullptr;
       require(kernel, CUDA_ERROR_NOT_FOUND);

@@ -41,6 +41,8 @@ inline double __longlong_as_double(long long x) { return same_bits<double>(x); }
 inline double __fma_rn(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline void atomicMax(unsigned *largest, unsigned value) { *largest = *largest < value ? value : *largest; }
+inline void atomicAnd(unsigned *bits, unsigned value) { *bits &= value; }
+inline void atomicOr(unsigned *bits, unsigned value) { *bits |= value; }
 inline void atomicAdd(unsigned long long *sum, unsigned long long value) { *sum += value; }
 
 // Threads run from the last to the first, so the higher lanes of a warp have already offered their values.

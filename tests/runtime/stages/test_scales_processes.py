@@ -10,8 +10,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import affinec
 from affinec.trial.run import filled
-from tests.fp8_support import Case, formula, same_bits, weights
 from tests.launch import launch
+from tests.quantized_support import Case, SchemeCase, formula, same_bits, weights
 from tests.support import POISON, counts, random_options, rank_at
 
 PROCESSES = 3
@@ -19,14 +19,14 @@ PROCESSES = 3
 
 def random_layouts():
     process = dist.get_rank()
-    for seed in range(100, 108):
-        case = Case(seed, PROCESSES)
+    for seed in range(100, 112):
+        case = (SchemeCase if seed >= 104 else Case)(seed, PROCESSES)
         program = affinec.compile(case.spec, **random_options(seed))
         source, target = rank_at(program.source, process), rank_at(program.target, process)
         sources = {} if source is None else case.buffers("source", source)
         targets = filled(program.target, target, POISON)
         with affinec.prepare(program, sources, targets, transport=["auto", "gloo"][seed % 2], timeout=60) as transfer:
-            assert counts(transfer.run(verify=seed % 3 == 0)) == counts(program.schedule(process))
+            assert counts(transfer.run(verify=seed % 4 < 3)) == counts(program.schedule(process))
         assert target is None or not case.faults(target, targets), case.faults(target, targets)
 
 

@@ -1,4 +1,4 @@
-"""FP8 syncs beside torch's formula and beside bf16, and the memory of a conversion: python benchmarks/fp8.py
+"""FP8 syncs beside torch's formula and beside bf16, and the memory of a conversion: python benchmarks/quantizing.py
 
 A trainer process sends 128 MiB of bf16 to a server process, with one thread each. A time is the median over runs of the
 slower process. The targets of both ways to quantize are compared after the last run.

@@ -10,13 +10,13 @@ from affinec.analysis.replay import replay
 from affinec.layouts.dsl.formulas import report
 from affinec.runtime.local import LocalTransfer
 from affinec.trial.run import filled
-from tests.fp8_support import Case, decoded, formula, same_bits, weights
+from tests.quantized_support import Case, SchemeCase, decoded, formula, same_bits, weights
 from tests.support import POISON, compiled, random_options, scattered
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(32))
 def test_any_layout_gives_the_bits_of_the_formula(seed, tmp_path):
-    case, rng = Case(seed), random.Random(seed)
+    case, rng = (SchemeCase if seed % 4 else Case)(seed), random.Random(seed)
     affinec.compile(case.spec, **random_options(seed)).save(tmp_path / "a.aprog")
     program = affinec.Program.load(tmp_path / "a.aprog")
     sources = {rank: case.buffers("source", rank) for rank in range(program.source.size)}

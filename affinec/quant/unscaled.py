@@ -1,4 +1,4 @@
-"""Keeps 8-bit values from being parted from their scales. Alone they are hundreds of times too large.
+"""Keeps values from being parted from their scales. Alone they may be hundreds of times too large.
 
 A model may also be a plain cast to 8 bits, which has no scales. So where nothing shows quantization,
 the user may say so.
@@ -6,31 +6,30 @@ the user may say so.
 
 from collections.abc import Collection
 
-from affinec.checkpoint.decide.quantized import configured_method, find_quantization
 from affinec.errors import InvalidMapError, option, some
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
-from affinec.layouts.fp8 import SCALES, fp8_settings
-from affinec.layouts.presets.specs import Config, tensors_of
+from affinec.quant.configs import Config, configured_method, settings_in
+from affinec.quant.recognise import find_quantization, further_components
 
 _EIGHT_BITS = (DType.f8e4m3, DType.f8e5m2)
 
 
 def refuse_ignored_scales(ignored: Collection[str], names: Collection[str], option: str) -> None:
     """`names` are all the tensors of one side, and `ignored` those that the user's `option` matches."""
-    for scales in sorted(name for name in ignored if name.endswith((SCALES, ".weight_scale"))):
-        values = scales.removesuffix(SCALES).removesuffix("_scale")
-        if values in names and values not in ignored:
+    for _, values, scales in sorted(further_components({*names, *ignored}) if ignored else ()):
+        if scales in ignored and values not in ignored:
             raise InvalidMapError(
                 f"{option} matches `{scales}` but not `{values}`, and values mean nothing without their scales",
-                help="leave out both or neither; block-scaled FP8 is quantized and dequantized as the target needs",
+                help="leave out both or neither; weights are quantized and dequantized as the target needs",
             )
 
 
 def require_scales(layout: LayoutIR, config: Config, side: str) -> LayoutIR:
-    """In a model in block-scaled FP8, every matrix of 8-bit values has scales. `recognise` comes first."""
-    lacking = [name for name in bare_values(layout) if name + SCALES not in layout.tensors]
-    if lacking and (layout.is_quantized or fp8_settings(config)):
+    """In a quantized model, every matrix of 8-bit values has scales. `with_derived` comes first."""
+    scaled = {values for _, values, _ in further_components(layout.tensors)}
+    lacking = [name for name in bare_values(layout) if name not in scaled]
+    if lacking and (layout.is_quantized or settings_in(config)):
         raise no_scales(side, lacking)
     return layout
 
@@ -50,7 +49,7 @@ def check_unscaled_casts(source: LayoutIR, target: LayoutIR, config: Config, all
     check_read_values(source, target, config, allow_unscaled)
     if names and not allow_unscaled:
         raise InvalidMapError(
-            f"the target has {some(names)} in 8 bits with no `{SCALES}` beside them",
+            f"the target has {some(names)} in 8 bits with no scales beside them",
             help=f"if it has no scales anywhere, {option('allow_unscaled', True)} rounds each value on its own",
         )
 
@@ -63,11 +62,11 @@ def _cast(layout: LayoutIR, other: LayoutIR, config: Config, side: str) -> list[
     otherwise = {tensor.base for buffer, tensor in held if tensor.derived or buffer.dtype not in _EIGHT_BITS}
     if not (names := [name for name in bare if name in otherwise]):
         return []
-    found = find_quantization({}, tensors_of(layout))
+    found = find_quantization({}, layout.forms)
     if found and not layout.is_quantized:
         message = f"the {side} is quantized ({found.method}, as `{found.witness}` shows), so it cannot be cast"
-        raise InvalidMapError(message, help="only block-scaled FP8 is computed; any other method is copied as it is")
-    if layout.is_quantized or other.is_quantized or configured_method(config) == "FP8":
+        raise InvalidMapError(message, help="that method can only be copied as it is")
+    if layout.is_quantized or other.is_quantized or settings_in(config) or configured_method(config) == "FP8":
         raise no_scales(side, names)
     return names
 
@@ -81,6 +80,6 @@ def bare_values(layout: LayoutIR) -> list[str]:
 
 def no_scales(side: str, names: list[str]) -> InvalidMapError:
     return InvalidMapError(
-        f"the model is quantized (FP8), but the {side} has no scales for {some(names)}",
-        help=f"values mean nothing without their scales, such as `{names[0]}{SCALES}`",
+        f"the model is quantized, but the {side} has no scales for {some(names)}",
+        help=f"values mean nothing without their scales, such as `{names[0]}_scale_inv`",
     )

@@ -1,0 +1,141 @@
+"""Sees from its buffers that a side of `prepare_state_dicts` is quantized, and joins the components of its weights."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from affinec.errors import InvalidMapError
+from affinec.ir.dtypes import DType
+from affinec.ir.layout import LayoutIR
+from affinec.ir.quantization import Quantization
+from affinec.layouts.dtensor.group_state import GroupState
+from affinec.layouts.dtensor.state_layout import state_layout
+from affinec.layouts.presets.quantizing import quantizing
+from affinec.layouts.presets.specs import fitted_to_buffers, preset_layout, tensors_of
+from affinec.model.pairing import map_towards
+from affinec.model.tensor_map import TensorMap
+from affinec.quant.configs import configured_method, with_settings
+from affinec.quant.derived import (
+    as_declared,
+    as_in_files,
+    before_quantizing,
+    check_shapes,
+    filled_from,
+    half_dtype,
+    has_all_components,
+    model_dtype,
+    under_file_names,
+    with_derived,
+)
+from affinec.quant.recognise import Quantized, as_weights, chosen_rule, find_quantization, is_calibrated
+from affinec.quant.unscaled import require_scales
+
+
+def _dtypes(state: GroupState) -> dict[str, DType]:
+    return {name: dtype for name, (dtype, _) in state.forms.items()}
+
+
+class QuantizedSides:
+    """Both sides, without the scales of activations that only one of them has. The target keeps its own."""
+
+    def __init__(self, source: GroupState, target: GroupState, quantize: str | None) -> None:
+        self._quantize = quantize
+        self._in_source, self._in_target = _found(source, target), _found(target, source)
+        for state, found, other, in_other in (
+            (source, self._in_source, target, self._in_target),
+            (target, self._in_target, source, self._in_source),
+        ):
+            is_known = found and found.scheme
+            if found and not is_known and other.entries and found.witness not in other.entries and not in_other:
+                raise InvalidMapError(
+                    f"only the {state.side} is quantized ({found.method}, as `{found.witness}` shows)",
+                    help="that cannot be computed, so both sides must be quantized alike",
+                )
+        self.source = _without_calibration(source, self._in_source, target)
+        self.target = _without_calibration(target, self._in_target, source)
+
+    def source_layout(self, wanted: Collection[str]) -> LayoutIR:
+        """For a source of DTensors and whole tensors, under the `wanted` names if it can."""
+        source, found, wanted = self.source, self._in_source, as_weights(wanted)
+        if not (found and found.scheme):
+            return state_layout(source, wanted=wanted)
+        tensor_map = _map_towards(source, found, wanted)
+        layout = state_layout(source, wanted=wanted, tensor_map=tensor_map.in_files(found.weights, found.scheme))
+        weights = tensor_map.only(found.weights).shapes(found.weights)
+        return require_scales(
+            with_derived(layout, found.scheme, weights, model_dtype(_dtypes(source), source.config)), {}, "source"
+        )
+
+    def target_layout(self, first: LayoutIR) -> LayoutIR:
+        """For a target of DTensors and whole tensors."""
+        target, found = self.target, self._in_target
+        rule = chosen_rule(self._quantize, found.scheme if found else None, "the target")
+        if not (found and found.scheme):
+            return state_layout(target, first)
+        for name, shape in found.weights.items():
+            check_shapes(name, shape, found.scheme, target.shape_of)
+        tensor_map, rounding = _map_towards(target, found, first.tensors), half_dtype(_dtypes(target), target.config)
+        weights = tensor_map.only(found.weights).shapes(found.weights)
+        if lacking := [name for name in weights if name not in first.tensors]:
+            raise InvalidMapError(
+                f"the target has `{lacking[0]}`, which the source lacks", help="both sides must hold the same model"
+            )
+        like = replace(
+            first, tensors=as_in_files(first.tensors.values(), weights, Quantization(found.scheme, DType.f32))
+        )
+        layout = state_layout(target, like, tensor_map=tensor_map.in_files(found.weights, found.scheme))
+        layout = require_scales(with_derived(layout, found.scheme, weights, DType.f32), {}, "target")
+        return filled_from(
+            first, layout, rounding, rule
+        )  # with no rounding, f32 leaves the source's values as they are
+
+    def preset_layouts(self, first: LayoutIR) -> tuple[LayoutIR, LayoutIR]:
+        """The source's layout, and the target's preset. Its buffers say whether it is quantized, or else its config."""
+        target, found = self.target, self._in_target
+        assert target.preset
+        if first.is_quantized and self._takes_bytes() and has_all_components(first):
+            first = under_file_names(first)
+            return first, preset_layout(with_settings(target.config, None), target.preset, tensors_of(first))
+        preset, tensors = target.preset, tensors_of(first)
+        rule = chosen_rule(self._quantize, found.scheme if found else None, "the target") if target.entries else None
+        if self._quantize is not None and not target.entries:
+            preset = quantizing(preset, self._quantize)
+        layout = preset_layout(*fitted_to_buffers(target.config, preset, target.forms, tensors), tensors)
+        if not target.entries and first.is_quantized:
+            return first, layout
+        half = None if "dtype" in preset.options else half_dtype(_dtypes(target), target.config)
+        return first, as_declared(filled_from(first, layout, half, rule))
+
+    def _takes_bytes(self) -> bool:
+        """Whether a preset that takes any tensors gets the components of a quantized source as such tensors."""
+        preset, ours, theirs = self.target.preset, self._in_source, self._in_target
+        assert preset
+        if preset.cuts_by_heads or preset.quantizes is not None or "dtype" in preset.options or self._quantize:
+            return False
+        if not self.target.entries:
+            return True
+        return bool(ours and ours.scheme and theirs and theirs.scheme and ours.scheme.name == theirs.scheme.name)
+
+
+def _found(state: GroupState, other: GroupState) -> Quantized | None:
+    configs = (*state.model_configs, state.config, other.config)
+    return find_quantization(next(filter(configured_method, configs), {}), state.forms, trusts_shapes=True)
+
+
+def _without_calibration(state: GroupState, found: Quantized | None, other: GroupState) -> GroupState:
+    if not (found and found.scheme and other.entries):
+        return state
+    alone = {name for name in state.entries if is_calibrated(name) and name not in other.entries}
+    kept = (each._replace(entries=[e for e in each.entries if e.name not in alone]) for each in state.descriptions)
+    return replace(state, descriptions=list(kept)) if alone else state
+
+
+def _map_towards(state: GroupState, found: Quantized, wanted: Collection[str]) -> TensorMap:
+    """For the weights that the side's tensors stand for."""
+    assert found.scheme
+    shapes = {
+        name: shape
+        for name, (_, shape) in before_quantizing(state.forms, found.scheme, found.weights, DType.f32).items()
+    }
+    absent = [name for name in shapes if name not in wanted and not is_calibrated(name)] if wanted else []
+    lacking = [name for name in absent if not any(twin in wanted for twin in state.tied.get(name, ()))]
+    return map_towards(state.config, shapes, lacking, wanted) if lacking else TensorMap()
