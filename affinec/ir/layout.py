@@ -56,6 +56,11 @@ class Tensor(NamedTuple):
         return self.derived.of if self.derived else self.name
 
     @property
+    def made_from(self) -> list[str]:
+        """Its base, and all that share a global scale with that. A source must keep those of them that it has."""
+        return self.derived.scheme.fused_with(self.base) if self.derived else [self.name]
+
+    @property
     def has_elements_of_base(self) -> bool:
         """Whether it is its base, or the quantized values of that."""
         return not self.derived or self.derived.component == Component.VALUES

@@ -108,8 +108,7 @@ class Samples:
 
     def _fused(self, component: Tensor) -> list[str]:
         """The tensors that a component is made from."""
-        assert component.derived
-        return [name for name in component.derived.scheme.fused_with(component.base) if name in self._numbers]
+        return [name for name in component.made_from if name in self._numbers]
 
     def _converted(self, held: ReferenceBuffer) -> Iterator[tuple[Ints, DType | None, tuple[Storage, ...], Storage]]:
         """The elements that are not only copied, in groups: their tensor's dtype and sources, and their storage."""

@@ -55,8 +55,8 @@ def on_first(function, *arguments, **keywords):
     dist.barrier()
 
 
-def check_outputs(folder, kind, cases):
-    model = tiny(kind)
+def check_outputs(folder, kind, cases, **sizes):
+    model = tiny(kind, **sizes)
     on_first(stored, model, folder / kind)
     sharded(model, 3)
     for number, (keywords, memory) in enumerate(cases):
@@ -159,6 +159,8 @@ def all_checks(folder):
     dense = [({"to": "hf"}, SMALL), ({"to": "dcp", "dtype": "bf16"}, SMALL), ({"to": "zero:dp=3"}, SMALL)]
     check_outputs(folder, "llama", [*dense, ({"to": "hf:block_rows=8,block_columns=8", "quantize": "fp8"}, SMALL)])
     check_outputs(folder, "qwen3_moe", [({"to": "vllm:tp=2"}, 4 * SMALL), ({"to": "torch_dist"}, "1GiB")])
+    packed = [({"to": "hf", "quantize": scheme}, SMALL) for scheme in ("nvfp4", "int4:group=16")]
+    check_outputs(folder / "packed", "llama", packed, hidden_size=64, intermediate_size=96, num_hidden_layers=1)
     check_that_all_write_and_a_file_has_one_host(folder)
     check_that_a_failure_on_one_keeps_the_earlier_output(folder)
     check_replicas_and_sums(folder)
