@@ -54,7 +54,7 @@ class Layout(LayoutIR):
 
 def public_layout(layout: LayoutIR) -> Layout:
     """The same value, with the methods that reach above the IR."""
-    return layout if isinstance(layout, Layout) else Layout(**vars(layout))
+    return layout if isinstance(layout, Layout) else Layout.of(**vars(layout))
 
 
 def load(path: str | os.PathLike[str], params: Mapping[str, object] | None = None, *, config: object = None) -> Spec:

@@ -21,11 +21,11 @@ _PLACE = attrgetter("pieces.key", "base")
 
 
 def distinct_buffers(layout: LayoutIR) -> LayoutIR:
-    """The layout with only the first buffer of each geometry."""
+    """The layout with only the first buffer of each geometry, and no list of tensors."""
     first: dict[Hashable, Buffer] = {}
-    for buffer in layout.buffers:
+    for buffer in layout.example_buffers:
         first.setdefault((id(buffer.shapes), buffer.padding and buffer.padding.key, *map(_PLACE, buffer.parts)), buffer)
-    return replace(layout, buffers=tuple(first.values()))
+    return replace(layout, tensors={}, buffers=tuple(first.values()))
 
 
 def check_fill(layout: LayoutIR, meter: Meter) -> None:
@@ -40,8 +40,9 @@ def _check_buffer(layout: LayoutIR, buffer: Buffer, meter: Meter) -> None:
         raise InvalidMapError(f"{problem} on {ranks} of layout `{layout.name}`", labelled(buffer.span), help)
 
     placed = [(part.pieces, part.base) for part in buffer.parts] + ([(buffer.padding, 0)] if buffer.padding else [])
-    local = [Blocks(p.blocks.shape, p.blocks.offset + base, p.blocks.strides).only(LOCAL) for p, base in placed]
-    blocks = merge_axes(sort_axes(Blocks.concatenate(local or [Blocks.empty(1)]), 0))
+    joined = Blocks.concatenate([Blocks.empty(2), *(pieces.blocks for pieces, _ in placed)]).only(LOCAL)
+    joined.offset[:, 0] += ints([base for _, base in placed]).repeat([len(pieces.variant) for pieces, _ in placed])
+    blocks = merge_axes(sort_axes(joined, 0))
     variants = np.concatenate([ints([]), *(pieces.variant for pieces, _ in placed)])
     sizes = ints([math.prod(shape) for shape in buffer.shapes])
 

@@ -28,8 +28,7 @@ def command(
         loaded = affinec.parse(text, params, str(spec), config=model)
         affinec.plan_transfers(source=loaded.source, target=loaded.target)
     ends = " -> ".join(f"{layout.name} ({counted(layout.size, 'rank')})" for layout in (loaded.source, loaded.target))
-    tensors = sum(not tensor.derived for tensor in loaded.source.tensors.values())
-    print(printable(f"ok: {ends}, {counted(tensors, 'tensor')}"))
+    print(printable(f"ok: {ends}, {counted(loaded.source.base_count, 'tensor')}"))
     if symbolic:
         from affinec.layouts.dsl.formulas import report
 

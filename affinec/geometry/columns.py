@@ -94,7 +94,7 @@ def sort_key(columns: Sequence[NDArray[Any]]) -> Ints:
         if extent * width >= _KEY_LIMIT:
             column, low, width = dense_ranks(column), 0, len(key)
         key *= width
-        key += ints(column) - low
+        key += ints(column) - low if low else ints(column)
         extent *= width
     return key
 
@@ -151,14 +151,15 @@ def distinct_runs(bounds: Ints, values: Ints) -> tuple[Ints, Ints]:
     numbers = np.empty(len(lengths), dtype=np.int64)
     firsts = [np.zeros(0, np.int64)]
     found = 0
-    for length in np.unique(lengths).tolist():
+    for length in np.flatnonzero(np.bincount(lengths)).tolist():
         rows = np.flatnonzero(lengths == length)
-        table = values[bounds[rows, None] + np.arange(length)]
+        starts = bounds[rows]
         if length > 8:
+            table = values[starts[:, None] + np.arange(length)]
             whole_rows = table.astype(">i8").view(f"V{8 * length}").reshape(-1)
             _, first, number = np.unique(whole_rows, return_index=True, return_inverse=True)
         else:
-            number, first = distinct(*table.T)
+            number, first = distinct(*(values[place:][starts] for place in range(length)))
         numbers[rows] = number + found
         firsts.append(rows[first])
         found += len(first)

@@ -11,11 +11,11 @@ that hold the same thing share a *variant*. For `w = split(w, 0, tp)` on `mesh(r
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from affinec.geometry.columns import Ints, fingerprint
 from affinec.ir.dtypes import COPY_ONLY, DType
 from affinec.ir.quantization import VIEWS, Derivation, Quantization
 from affinec.quant.scheme import Component
+
+if TYPE_CHECKING:
+    from affinec.ir.declared import Declarations
 
 LOGICAL, LOCAL = 0, 1
 """The two spaces of a piece: flat row-major element numbers in the tensor, and in the buffer."""
@@ -163,6 +166,36 @@ class LayoutIR:
     buffers: tuple[Buffer, ...]
     drops: tuple[str, ...] = ()  # patterns of the tensors that this layout, as a target, may leave behind
     span: Span | None = field(default=None)
+
+    declarations: ClassVar["Declarations | None"] = None
+    """A layout from a spec has these, and lists `tensors` and `buffers` when they are first read."""
+
+    @classmethod
+    def of(cls, **attributes: Any) -> Self:
+        """Takes `declarations` in place of `tensors` and `buffers`."""
+        layout = object.__new__(cls)
+        vars(layout).update(attributes)
+        return layout
+
+    if not TYPE_CHECKING:  # or any name would pass for an attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in ("tensors", "buffers") or not self.declarations:
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            listed = self.declarations.listed_tensors() if name == "tensors" else self.declarations.listed_buffers()
+            return vars(self).setdefault(name, listed)
+
+    @property
+    def example_buffers(self) -> Sequence[Buffer]:
+        """Its buffers in order, but maybe without those that differ from an earlier one only in names."""
+        return self.declarations.example_buffers if self.declarations else self.buffers
+
+    @property
+    def base_count(self) -> int:
+        """How many of its tensors are not derived."""
+        if not (own := self.declarations):
+            return sum(not tensor.derived for tensor in self.tensors.values())
+        return int((~own.tensors.are_derived(own.own_tensors)).sum())
 
     def __repr__(self) -> str:
         mesh = ", ".join(f"{axis} = {size}" for axis, size in self.mesh)

@@ -7,26 +7,101 @@ entries of their runs are. What the planner finds for an entry of the example ho
 
 import fnmatch
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain, count
-from operator import attrgetter, is_
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
 
 from affinec.check.holders import Use
 from affinec.geometry.columns import (
+    Bools,
     Ints,
     bounds_of,
-    changes,
     distinct,
     distinct_runs,
     gather_runs,
     ints,
     numbered,
     order_by,
+    rows_of,
 )
-from affinec.ir.layout import LayoutIR, Tensor
+from affinec.ir.declared import Declarations
+from affinec.ir.layout import Buffer, LayoutIR, Tensor
+
+
+class _Side(NamedTuple):
+    """A layout in columns. *Numbers* count the source's tensors, and then those that only the target has."""
+
+    tensors: Sequence[Tensor]  # each stands for any that differ from it only in names
+    buffers: Sequence[Buffer]  # likewise
+    tensor_of: Ints  # by the layout's tensor, as are the next three
+    number: Ints
+    base: Ints  # a number
+    is_dropped: Bools
+    buffer_of: Ints  # by the layout's buffer
+    held: Ints  # by part: the number of its tensor
+    tensors_at: Callable[[Ints], list[Tensor]]
+    buffers_at: Callable[[Ints], list[Buffer]]
+
+
+def _listed_side(layout: LayoutIR, numbers: dict[str, int], drops: re.Pattern[str]) -> _Side:
+    tensors, buffers = list(layout.tensors.values()), layout.buffers
+    return _Side(
+        tensors,
+        buffers,
+        tensor_of=np.arange(len(tensors)),
+        number=ints([numbers[name] for name in layout.tensors]),
+        base=ints([numbers[derived.of if derived else name] for name, _, _, _, derived in tensors]),
+        is_dropped=np.array(list(map(bool, map(drops.match, layout.tensors))), bool),
+        buffer_of=np.arange(len(buffers)),
+        held=ints([numbers[part.tensor] for buffer in buffers for part in buffer.parts]),
+        tensors_at=lambda rows: [tensors[row] for row in rows.tolist()],
+        buffers_at=lambda rows: [buffers[row] for row in rows.tolist()],
+    )
+
+
+def _declared_side(declarations: Declarations, numbers: Ints, is_dropped: Bools) -> _Side:
+    """The two columns are by the rows of the spec's tensors."""
+    tensors, own, buffers = declarations.tensors, declarations.own_tensors, declarations.buffers
+    return _Side(
+        tensors.examples,
+        buffers.examples,
+        tensor_of=tensors.example_of[own],
+        number=numbers[own],
+        base=numbers[tensors.references[own]],
+        is_dropped=is_dropped[own],
+        buffer_of=buffers.example_of,
+        held=numbers[buffers.references],
+        tensors_at=lambda rows: tensors.at(own[rows]),
+        buffers_at=declarations.buffers_at,
+    )
+
+
+def _sides(source: LayoutIR, target: LayoutIR, drops: re.Pattern[str]) -> tuple[_Side, _Side]:
+    first, second = source.declarations, target.declarations
+    if not first or not second or first.tensors is not second.tensors:
+        by_name = dict(zip({**source.tensors, **target.tensors}, count()))
+        return _listed_side(source, by_name, drops), _listed_side(target, by_name, drops)
+    numbers, is_dropped = np.full(len(first.tensors), -1), np.zeros(len(first.tensors), bool)
+    numbers[first.own_tensors] = np.arange(len(first.own_tensors))
+    others = second.own_tensors[numbers[second.own_tensors] < 0]
+    numbers[others] = len(first.own_tensors) + np.arange(len(others))
+    for pattern in target.drops:
+        is_dropped[first.tensors.names.matching(pattern)] = True
+    return _declared_side(first, numbers, is_dropped), _declared_side(second, numbers, is_dropped)
+
+
+def _part_columns(side: _Side) -> tuple[Ints, Ints, Ints]:
+    """By part: its buffer, its base, and a number that is equal for parts that differ in no more than those two."""
+    parts, counts = list(chain.from_iterable(b.parts for b in side.buffers)), [len(b.parts) for b in side.buffers]
+    # These objects are compared by identity, which is quick. The planner joins examples whose objects are equal.
+    held = numbered([(part.pieces, id(part.scale), part.partial) for part in parts])
+    stored = np.repeat(numbered(map(attrgetter("dtype", "spread"), side.buffers)), counts)
+    buffer, part = gather_runs(bounds_of(counts), side.buffer_of)
+    return buffer, ints([each.base for each in parts])[part], distinct(held, stored)[0][part]
 
 
 class AlikeTensors:
@@ -34,55 +109,47 @@ class AlikeTensors:
 
     def __init__(self, source: LayoutIR, target: LayoutIR) -> None:
         self.drops = re.compile("|".join(map(fnmatch.translate, target.drops)) or "(?!)")
-        declared = {**source.tensors, **target.tensors}
-        self._numbers = numbers = dict(zip(declared, count()))
-        base, tensor_kinds = self._bases_and_kinds(declared.values())
-        self._in_target = np.arange(len(declared))  # the number of each tensor there, or -1
-        if list(target.tensors) != list(declared):
-            self._in_target[:] = -1
-            self._in_target[[numbers[name] for name in target.tensors]] = np.arange(len(target.tensors))
-        in_source = np.where(np.arange(len(declared)) < len(source.tensors), 0, -1)
-        if not all(map(is_, source.tensors.values(), declared.values())):  # the target has its own idea of some
-            in_source[: len(source.tensors)] = self._bases_and_kinds(source.tensors.values())[1]
-        tensor_kinds = distinct(tensor_kinds, in_source, self._in_target < 0)[0]
+        sides = first, second = _sides(source, target, self.drops)
+        self._count = size = int(max(side.number.max(initial=-1) for side in sides)) + 1
+        base, tensor_kinds = np.empty(size, np.int64), np.zeros(size, np.int64)
+        for side in sides:
+            alike = numbered((dtype, shape, derived and derived[1:]) for _, dtype, shape, _, derived in side.tensors)
+            tensor_kinds *= 2 * len(alike) + 1
+            tensor_kinds[side.number] += (1 + 2 * alike)[side.tensor_of] + side.is_dropped
+            base[side.number] = side.base
+        self._in_target = np.full(size, -1)  # the place of each tensor there
+        self._in_target[second.number] = np.arange(len(second.number))
 
-        buffers = source.buffers + target.buffers
-        parts = list(chain.from_iterable(map(attrgetter("parts"), buffers)))
-        self._buffer = np.repeat(np.arange(len(buffers)), ints([len(buffer.parts) for buffer in buffers]))
-        self._base, tensor = ints([part.base for part in parts]), ints([numbers[part.tensor] for part in parts])
-        # These objects are compared by identity, which is quick. The planner joins examples whose objects are equal.
-        held = numbered([(part.pieces, id(part.scale), part.partial) for part in parts])
-        stored = numbered(map(attrgetter("dtype", "spread"), buffers))[self._buffer]
-        part_kinds = distinct(held, stored, self._buffer < len(source.buffers))[0]
+        (held_in, held_at, held_kinds), (needed_in, needed_at, needed_kinds) = map(_part_columns, sides)
+        self._buffer = np.concatenate([held_in, len(first.buffer_of) + needed_in])
+        self._base = np.concatenate([held_at, needed_at])
 
-        owner = np.concatenate([np.arange(len(declared)), tensor])  # by entry: the tensors, then the parts
-        kinds = np.concatenate([tensor_kinds, -1 - part_kinds])
-        self._order = order_by(base[owner], owner)
-        self._place = np.argsort(self._order)
-        self._runs = np.append(np.flatnonzero(changes(base[owner[self._order]])), len(owner))
+        kinds = np.concatenate([tensor_kinds, -1 - 2 * held_kinds, -2 - 2 * needed_kinds])  # by entry
+        key = base * size + np.arange(size)
+        self._order = order_by(np.concatenate([key, key[first.held], key[second.held]]))
+        runs = np.bincount(np.concatenate([base, base[first.held], base[second.held]]))
+        self._runs = bounds_of(runs[runs > 0])
         self._kind, examples = distinct_runs(self._runs, kinds[self._order])
-        self._by_kind, self._kind_bounds = np.argsort(self._kind, kind="stable"), bounds_of(np.bincount(self._kind))
+        self._by_kind, self._kind_bounds = order_by(self._kind), bounds_of(np.bincount(self._kind))
 
-        entries, names = np.sort(self._order[gather_runs(self._runs, examples)[1]]), list(declared)
-        self._example_parts = entries[entries >= len(names)] - len(names)
+        places = gather_runs(self._runs, examples)[1]
+        self._places = places[self._order[places].argsort()]  # of the examples' entries, in the order of entries
+        self._entries = entries = self._order[self._places]
+        numbers, parts = entries[entries < size], entries[entries >= size] - size
+        self._example_parts, self._numbers = parts, dict[str, int]()
+        in_source, in_target = numbers[numbers < len(first.number)], self._in_target[numbers]
+        held, needed = parts[parts < len(held_in)], parts[parts >= len(held_in)] - len(held_in)
+        self.source = self._examples(source, first, in_source, held_in, held)
+        self.target = self._examples(target, second, in_target[in_target >= 0], needed_in, needed)
 
-        def examples_of(layout: LayoutIR, rows: Ints) -> LayoutIR:
-            kept = (names[at] for at in entries[entries < len(names)].tolist() if names[at] in layout.tensors)
-            single = (buffers[self._buffer[row]]._replace(parts=(parts[row],)) for row in rows.tolist())
-            return replace(layout, tensors={name: layout.tensors[name] for name in kept}, buffers=tuple(single))
-
-        is_held = self._buffer[self._example_parts] < len(source.buffers)
-        self.source = examples_of(source, self._example_parts[is_held])
-        self.target = examples_of(target, self._example_parts[~is_held])
-
-    def _bases_and_kinds(self, tensors: Iterable[Tensor]) -> tuple[Ints, Ints]:
-        """By tensor: the number of its base, and one that is equal for tensors that differ only in their names."""
-        bases, kinds, known = [], [], dict[Hashable, int]()
-        for name, dtype, shape, _, derived in tensors:
-            bases.append(self._numbers[derived.of if derived else name])
-            kind = (dtype, shape, derived[1:] if derived else not self.drops.match(name))
-            kinds.append(known.setdefault(kind, len(known)))
-        return ints(bases), ints(kinds)
+    def _examples(self, layout: LayoutIR, side: _Side, places: Ints, buffer_of_part: Ints, parts: Ints) -> LayoutIR:
+        """The layout with only the tensors at some places in it, and some of its parts."""
+        tensors = {tensor.name: tensor for tensor in side.tensors_at(places)}
+        self._numbers.update(zip(tensors, side.number[places].tolist(), strict=True))
+        rows, nth_buffer = np.unique(buffer_of_part[parts], return_inverse=True)
+        buffers, nth_part = side.buffers_at(rows), parts - buffer_of_part.searchsorted(buffer_of_part[parts])
+        single = (buffers[b]._replace(parts=(buffers[b].parts[p],)) for b, p in rows_of(nth_buffer, nth_part))
+        return replace(layout, tensors=tensors, buffers=tuple(single))
 
     def all_like(self, names: Sequence[str], uses: Sequence[Use]) -> tuple[int, Ints, Ints, Ints]:
         """From some examples and their uses, end to end, to the columns of a `Batch` of all tensors like them.
@@ -90,11 +157,12 @@ class AlikeTensors:
         First comes the number of the earliest of those, among the tensors of both layouts.
         """
         parts = self._example_parts[[use.number for use in uses]].reshape(len(names), -1)
-        places = self._place[np.column_stack([[self._numbers[name] for name in names], parts + len(self._numbers)])]
+        entries = np.column_stack([[self._numbers[name] for name in names], parts + self._count])
+        places = self._places[self._entries.searchsorted(entries)]
         run = np.searchsorted(self._runs, places[:, 0], side="right") - 1
         example, alike = gather_runs(self._kind_bounds, self._kind[run])
         shift = self._runs[self._by_kind[alike]] - self._runs[run[example]]
         entries = self._order[places[example] + shift[:, None]]
         entries = entries[np.argsort(self._in_target[entries[:, 0]])]
-        tensors, parts = entries[:, 0], entries[:, 1:] - len(self._numbers)
+        tensors, parts = entries[:, 0], entries[:, 1:] - self._count
         return int(tensors.min()), self._in_target[tensors], self._buffer[parts], self._base[parts]

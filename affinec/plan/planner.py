@@ -1,7 +1,7 @@
 """Checks a source against a target and plans the copies, once for each distinct geometry."""
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +58,7 @@ def check_layouts(source: LayoutIR, target: LayoutIR, limits: PlanBudget | None)
     limits = limits or PlanBudget()
     meter = Meter(limits.max_pair_checks, limits.max_pieces)
     alike = AlikeTensors(source, target)
-    _check_tensors(alike.source, alike.target, source.tensors)
+    _check_tensors(alike.source, alike.target, source)
     if any(tensor.dtype is None for layout in (alike.source, alike.target) for tensor in layout.tensors.values()):
         source, target = _typed_like(source, target), _typed_like(target, source)
         alike = AlikeTensors(source, target)
@@ -138,13 +138,13 @@ def _batch(alike: AlikeTensors, template: Template, examples: list[Tensor], uses
     return first, Batch(template, tensors, buffers, bases)
 
 
-def _check_tensors(source: LayoutIR, target: LayoutIR, all_names: Iterable[str]) -> None:
+def _check_tensors(source: LayoutIR, target: LayoutIR, whole_source: LayoutIR) -> None:
     for name, tensor in target.tensors.items():
         other = source.tensors.get(name)
         if other is None:
             parts = (part for buffer in target.buffers for part in buffer.parts)
             if tensor.base not in source.tensors and tensor.numel and any(part.tensor == name for part in parts):
-                hint = suggest(tensor.base, all_names)
+                hint = suggest(tensor.base, whole_source.tensors)
                 raise InvalidMapError(f"the source has no tensor `{tensor.base}`", help=hint)
         elif other.shape != tensor.shape:
             shapes = f"{list(other.shape)} in the source and {list(tensor.shape)} in the target"

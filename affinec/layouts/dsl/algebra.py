@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 from operator import mul
 from typing import Any
@@ -9,9 +10,9 @@ from typing import Any
 from affinec.errors import InvalidMapError, LimitError, SpecError
 from affinec.ir.dtypes import FLOAT_BITS, DType
 from affinec.ir.layout import MAX_BYTES, Shape, Tensor
-from affinec.layouts.builder import PADDING, Encoding, Piece, merged_axes, row_major
+from affinec.layouts.builder import PADDING, Axes, Encoding, Piece, merged_axes, row_major
 from affinec.layouts.dsl.forms import Form, PiecesByColumn, digits_of, plain_axes, replaced, sliced, strides_for
-from affinec.layouts.dsl.limits import MAX_AXES, StepMeter, check_pieces
+from affinec.layouts.dsl.limits import MAX_AXES, MAX_PIECES, StepMeter, check_pieces
 from affinec.layouts.dsl.pieces import divide, every, reach, rescaled, restride, window
 from affinec.layouts.dsl.tiling import check_tiling
 from affinec.layouts.dsl.values import Ratio, fraction_of, shape_text
@@ -53,6 +54,11 @@ def _one_dtype(forms: Sequence[Form]) -> DType:
     return dtype
 
 
+def _remembering(function: Callable[..., Iterator[Any]]) -> Callable[..., tuple[Any, ...]]:
+    """The pieces of a stack differ only in their slots and rows, so what is done to one is kept for the next."""
+    return lru_cache(16)(lambda *arguments: tuple(islice(function(*arguments), MAX_PIECES + 1)))
+
+
 class Algebra:
     """Lists come spread out as the last arguments, because any of their items may vary by rank."""
 
@@ -82,10 +88,16 @@ class Algebra:
     def _rows(self, form: Form, length: int) -> PiecesByColumn:
         form.rows = form.rows or {}
         if length not in form.rows:
+
+            @_remembering
+            def parts(logical: int, column: int, axes: Axes) -> Iterator[Any]:
+                for first, local, across, within in divide(logical, column, axes, length):
+                    yield local % length, local % length + reach(within), first, local, across, within
+
             divided = (
-                (local % length, local % length + reach(within), (slot, encoding, logical, local, across, within))
+                (low, high, (slot, encoding, logical, address - address % length + local, across, within))
                 for slot, encoding, first, address, axes in form.pieces
-                for logical, local, across, within in divide(first, address, axes, length)
+                for low, high, logical, local, across, within in parts(first, address % length, axes)
             )
             form.rows[length] = PiecesByColumn(self._collect(divided))
         return form.rows[length]
@@ -109,12 +121,18 @@ class Algebra:
         low, high = start * inner, (start + (count - 1) * step + 1) * inner
         near = self._rows(form, old_row).near(low, high)
         self._meter.spend(len(near) * 3)
+
+        @_remembering
+        def kept(logical: int, start: int, across: Axes, within: Axes) -> Iterator[Any]:
+            outer = rescaled(across, old_row, new_row)
+            for first, column, axes in window(logical, start, within, low, high):
+                blocks = [(first, column - low, axes)] if step == 1 else every(first, column - low, axes, inner, step)
+                for block in blocks:
+                    yield block and (block[0], block[1], merged_axes(outer + block[2]))
+
         for slot, encoding, logical, local, across, within in near:
-            base, outer = local // old_row * new_row, rescaled(across, old_row, new_row)
-            for first, column, axes in window(logical, local % old_row, within, low, high):
-                kept = [(first, column - low, axes)] if step == 1 else every(first, column - low, axes, inner, step)
-                for block in kept:
-                    yield block and (slot, encoding, block[0], base + block[1], merged_axes(outer + block[2]))
+            for block in kept(logical, local % old_row, across, within):
+                yield block and (slot, encoding, block[0], local // old_row * new_row + block[1], block[2])
 
     def narrow(self, form: Form, axis: int, start: int | None, stop: int | None, step: int | None) -> Form:
         size = form.shape[axis]
@@ -176,15 +194,21 @@ class Algebra:
             yield slots[0] if slots else 0, form.encoding, form.offset, base, axes
             return
         digits = digits_of(form.shape, strides)
-        shifts = digits == ((1, 1),)
+        shifts, (old_row, new_row) = digits == ((1, 1),), digits[0]
+
+        @_remembering
+        def moved(logical: int, column: int, axes: Axes) -> Iterator[Any]:
+            for first, address, unmerged in restride(logical, column, axes, digits):
+                yield first, address, merged_axes(unmerged)
+
         for slot, encoding, logical, local, axes in form.pieces:
             if slots and slot != PADDING:
                 slot = slots[slot]
             if shifts:
                 yield slot, encoding, logical, base + local, axes
             else:
-                for first, address, moved in restride(logical, local, axes, digits):
-                    yield slot, encoding, first, base + address, merged_axes(moved)
+                for first, address, new_axes in moved(logical, local % old_row, axes):
+                    yield slot, encoding, first, base + local // old_row * new_row + address, new_axes
 
     def transpose(self, form: Form, *order: int) -> Form:
         count = len(form.shape)

@@ -3,18 +3,21 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from affinec.errors import InvalidMapError, SpecError, option, suggest
 from affinec.ir.dtypes import FLOAT_BITS
 from affinec.ir.layout import MAX_BYTES, Tensor, components_of
+from affinec.ir.names import WILDCARD
 from affinec.ir.quantization import VIEWS, Derivation, Quantization, block_fp8
 from affinec.layouts.dsl.algebra import Slots
 from affinec.layouts.dsl.config import ConfigUse, ModelConfig, config_value, from_json, missing_key
-from affinec.layouts.dsl.expressions import Expressions
+from affinec.layouts.dsl.expressions import Items
 from affinec.layouts.dsl.hints import LIBRARIES, how_to_write
 from affinec.layouts.dsl.limits import check_list
-from affinec.layouts.dsl.loops import example, kind_of
+from affinec.layouts.dsl.operators import Operators
+from affinec.layouts.dsl.per_item import PerItem, example, examples, kind_of
 from affinec.layouts.dsl.ranks import sample
 from affinec.layouts.dsl.strings import STRING_METHODS
 from affinec.layouts.dsl.syntax import Node
@@ -37,7 +40,7 @@ class Importer(NamedTuple):
     scope: dict[str, Any]
 
 
-class Calls(Expressions):
+class Calls(Operators):
     def __init__(self, algebra: Any = None) -> None:
         super().__init__(algebra)
         self.importers: list[Importer] = []  # the files that are importing this one with `as`
@@ -100,7 +103,7 @@ class Calls(Expressions):
     def _on_method(self, node: Node) -> Any:
         """Only strings have methods. For the others, the error says what to write."""
         owner, name, *nodes = node.children
-        if owner.value in LIBRARIES and owner.value not in self.scope | self.params | self.catalog.views:
+        if owner.value in LIBRARIES and not (owner.value in self.scope | self.params or self.catalog.view(owner.value)):
             raise SpecError(f"there is no `{owner.value}.{name.value}`", help=how_to_write(name.value, self.usages))
         text, method = self.evaluate(owner), STRING_METHODS.get(name.value)
         if kind_of(text) is not str or method is None:
@@ -121,7 +124,7 @@ class Calls(Expressions):
             for item in value if type(value) is tuple else ():
                 self.expect(item, (str,), "strings in this list", argument)
         self.meter.spend(sum(len(example(each)) for each in (text, *arguments)) // 16 * self.loops.weight)
-        result = self.loops.map(method.function, text, *arguments)
+        result = self.loops.search(method.function, text, *arguments)
         return self.loops.map(int, result) if kind_of(result) is bool else result
 
     def call_builtin(self, node: Node) -> Any:
@@ -223,11 +226,25 @@ class Calls(Expressions):
         value = self.importers[-1].params.get(name.value) if self.importers else None
         return self.evaluate(default) if value is None else value
 
-    def _call_tensors(self, pattern: Node) -> tuple[View, ...]:
+    def _pattern(self, node: Node) -> Any:
         self.catalog.searches += 1
-        return self.loops.map(
-            self.catalog.matching, self.expect_each(self.evaluate(pattern), (str,), "a string", pattern)
-        )
+        return self.expect_each(self.evaluate(node), (str,), "a string", node)
+
+    def _matching(self, pattern: Any) -> tuple[View, ...]:
+        if type(pattern) is PerItem and not any(map(WILDCARD.search, examples(pattern))):
+            return (view,) if (view := self.catalog.view(pattern)) else ()
+        return self.loops.map(self.catalog.matching, pattern)
+
+    def _call_tensors(self, pattern: Node) -> tuple[View, ...]:
+        return self._matching(self._pattern(pattern))
+
+    def loop_items(self, node: Node) -> Items:
+        """A loop over all tensors needs no list of them."""
+        is_a_search = node.kind == "call" and node.children[0].value == "tensors" and "tensors()" not in self.scope
+        if not is_a_search or [argument.kind for argument in node.children[1:]] != ["STRING"]:
+            return self.items(node)
+        pattern = self._pattern(node.children[1])
+        return self.catalog.search(pattern) if type(pattern) is str and "*" in pattern else self._matching(pattern)
 
     def _rearrange(self, operation: Any, view: Node, numbers: Node) -> View:
         return self.derive(self.view(view), operation, *self.sizes(numbers))
@@ -273,9 +290,9 @@ class Calls(Expressions):
         view, first, sizes, steps = self.view(tensor), self.integer(offset), self.sizes(shape), self.sizes(strides)
         if len(sizes) != len(steps):
             raise SpecError(f"a shape of {len(sizes)} axes needs as many strides, not {len(steps)}", strides.at())
-        if example(view.tensors[0]) not in self.catalog.views:  # a derived tensor, which may not be declared yet
+        if not self.catalog.view(example(view.tensors[0])):  # a derived tensor, which may not be declared yet
             self.loops.require_none()
-        numel = self.uniform(self.loops.map(lambda name: self.catalog.tensors[name].numel, view.tensors[0]))
+        numel = self.catalog.trait(view.tensors[0], attrgetter("numel"))
         return self.derive(view, self.algebra.strided, numel, first, *sizes, *steps)
 
     def _call_place(self, part: Node, origin: Node) -> Place:
@@ -346,10 +363,10 @@ class Calls(Expressions):
         if not view.is_tensor and not view.is_cast_tensor:
             message = "only a whole tensor, or a `cast` of one, has blocks to quantize"
             raise SpecError(message, whole.at(), help='take the view afterwards: split(quantize(t, "fp8"), 0, tp)')
-        base, declared, dtype = view.tensors[0], self.catalog.tensors, sample(view.form).dtype
-        if view.is_cast_tensor:  # the tensors of a loop's items must also be alike before the cast
-            self.uniform(self.loops.map(lambda name: str(declared[name].dtype), base))
-        tensor = declared[example(base)]
+        base, dtype = view.tensors[0], sample(view.form).dtype
+        # The tensors of a loop's items must also be alike before a cast.
+        own_dtype, own_shape = self.catalog.trait(base, attrgetter("dtype", "shape"))
+        tensor = Tensor(example(base), own_dtype, own_shape, self.catalog.trait(example(base), attrgetter("span")))
         if dtype not in FLOAT_BITS or len(tensor.shape) < 2:
             found = f"`{tensor.name}` is {dtype}{shape_text(map(self.given, tensor.shape))}"
             raise SpecError(f"only a floating tensor of two axes or more can be quantized, and {found}", whole.at())
@@ -364,13 +381,12 @@ class Calls(Expressions):
 
         # The shape is made again from the sizes as they were evaluated, which may be formulas.
         shape = scheme._replace(block=(block[0], block[1])).shape_of(component, tensor.shape, ceildiv)
-        name = self.loops.map(form.name.format, base)
-
-        def derived(name: str, base: str) -> Tensor:
-            return Tensor(name, form.dtype, shape, declared[base].span, Derivation(base, quantization, component))
-
-        self.declare(derived, name, base)
-        return View(self.algebra.whole(derived(example(name), tensor.name)), (name,))
+        before, _, after = form.name.partition("{}")
+        name = self.loops.format([before, base, after])
+        derivation = Derivation(tensor.name, quantization, component)
+        derived = Tensor(example(name), form.dtype, shape, tensor.span, derivation)
+        self.declare(derived, name, [base])
+        return View(self.algebra.whole(derived), (name,))
 
     def _call_scale(self, view: Node, factor: Node) -> View:
         return self.derive(self.view(view), self.algebra.scale, self.number(self.evaluate(factor), factor))

@@ -2,93 +2,165 @@
 
 from __future__ import annotations
 
-import fnmatch
-import re
-from bisect import bisect_left, insort
-from collections.abc import Callable, Sequence
-from itertools import count, islice
-from operator import attrgetter
+import copy
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
 
 from affinec.errors import LimitError, SpecError, labelled
+from affinec.geometry.columns import Ints, distinct, groups_of, numbered, order_by
+from affinec.ir.declared import DeclaredTensors
 from affinec.ir.layout import Tensor
+from affinec.ir.names import WILDCARD
 from affinec.layouts.dsl.limits import MAX_TENSORS, StepMeter
+from affinec.layouts.dsl.loops import Declaration, GroupedItems, ItemsDiffer, OneAtATime, in_order
+from affinec.layouts.dsl.per_item import PerItem, Shape, codes_of, per_item
 from affinec.layouts.dsl.values import View
 
-_WILDCARD = re.compile(r"[*?\[]")
 _NAMES_A_STEP = 4
+_LEAST_GROUP = 8  # on average. Smaller groups of tensors are better joined, though their templates differ
 
 
 class Catalog:
-    def __init__(self, meter: StepMeter) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.views: dict[str, View] = {}
-        self.derived: dict[str, str] = {}  # the base of each. They have no views: no string or pattern finds them
+    """Derived tensors have no views here: no string or pattern finds them."""
+
+    def __init__(self, meter: StepMeter, whole: Callable[[Tensor], Any]) -> None:
+        self.tensors = DeclaredTensors()
+        self.count = 0  # of those that are not derived
         self.searches = 0
-        self._meter = meter
-        self._sorted: list[str] = []  # the names, as far as a search has needed them
-        self._order: dict[str, int] = {}  # of those
+        self._meter, self._whole = meter, whole
+        self._forms: list[Any] = []  # by example. None for a derived one
+        self._views: dict[str, View] = {}  # those that have been asked for
         self._found: dict[str, tuple[View, ...]] = {}
-
-    def declare(self, tensors: Sequence[Tensor], whole: Callable[[Tensor], object]) -> None:
-        """All of them, or none. A derived tensor is declared wherever it is used, and the first time counts."""
-        views = {each.name: View(whole(each), (each.name,), True) for each in tensors if not each.derived}
-        derived = {each.name: each.derived.of for each in tensors if each.derived}
-        if len(views) + len(derived) < len(tensors) or not self.tensors.keys().isdisjoint(views):
-            self._refuse_twins([each for each in tensors if not each.derived])
-        for name in (self.views.keys() & derived.keys()) | (views.keys() & derived.keys()):
-            raise SpecError(f"a tensor is named `{name}`, which is the name of this view", help="rename it")
-        if len(self.views) + len(views) > MAX_TENSORS:
-            raise LimitError(f"there are more than {MAX_TENSORS:,} tensors, which is the limit")
-        self.tensors.update(zip(map(attrgetter("name"), tensors), tensors, strict=True))
-        self.views |= views
-        self.derived |= derived
-        if views:
-            self._found.clear()
-
-    def _refuse_twins(self, tensors: Sequence[Tensor]) -> None:
-        seen: dict[str, Tensor] = {}
-        for tensor in tensors:
-            if first := self.tensors.get(tensor.name) or seen.get(tensor.name):
-                labels = labelled(tensor.span) + labelled(first.span, "first declared here")
-                raise SpecError(f"tensor `{tensor.name}` is declared twice", labels)
-            seen[tensor.name] = tensor
 
     def copy(self) -> Catalog:
         """The tensors declared so far."""
-        other = Catalog(self._meter)
-        other.tensors, other.views = dict(self.tensors), dict(self.views)
+        other = Catalog(self._meter, self._whole)
+        other.tensors = copy.deepcopy(self.tensors, {id(each): each for each in self.tensors.examples})
+        other.count, other._forms = self.count, list(self._forms)
         return other
 
+    def declare_one(self, tensor: Tensor) -> None:
+        """A derived tensor is declared wherever it is used, and the first time counts."""
+        form = None if tensor.derived else self._whole(tensor)
+        if (row := self.tensors.names.row_of(tensor.name)) >= 0:
+            first = self._example_at(row)
+            if not tensor.derived:
+                labels = labelled(tensor.span) + labelled(first.span, "first declared here")
+                raise SpecError(f"tensor `{tensor.name}` is declared twice", labels)
+            if not first.derived:
+                raise SpecError(f"a tensor is named `{tensor.name}`, which is the name of this view", help="rename it")
+            return
+        self._count_more(0 if tensor.derived else 1)
+        self.tensors.append(tensor, [self.tensors.names.row_of(tensor.base) if tensor.derived else len(self.tensors)])
+        self._forms.append(form)
+
+    def declare(self, declarations: Sequence[Declaration]) -> None:
+        """All of them, or none. Any fault is left for `declare_one` to word."""
+        examples, names = [each.example for each in declarations], self.tensors.names
+        if len({bool(each.derived) for each in examples}) > 1:
+            raise OneAtATime
+        forms = [None if each.derived else self._whole(each) for each in examples]
+        order, example_of, codes = in_order(declarations, names)
+        known, is_new = names.rows_of(codes), np.zeros(len(codes), bool)
+        is_new[distinct(codes)[1]] = True
+        is_new &= known < 0
+        if examples[0].derived and self.tensors.are_derived(known[known >= 0]).all():
+            bases = np.concatenate([self.rows_of(each.references, each.shape).ravel() for each in declarations])
+            self.tensors.extend(examples, example_of[is_new], codes[is_new], bases[order[is_new]])
+        elif is_new.all():
+            self._count_more(len(codes))
+            self.tensors.extend(examples, example_of, codes, len(self.tensors) + np.arange(len(codes)))
+        else:
+            raise OneAtATime
+        self._forms += forms
+
+    def _count_more(self, more: int) -> None:
+        if self.count + more > MAX_TENSORS:
+            raise LimitError(f"there are more than {MAX_TENSORS:,} tensors, which is the limit")
+        if more:
+            self.count += more
+            self._found.clear()
+
+    def _example_at(self, row: int) -> Tensor:
+        return self.tensors.examples[self.tensors.example_of[row]]
+
+    def rows_of(self, names: Sequence[Any], shape: Shape) -> Ints:
+        """[name, *shape], with -1 where there is no such tensor."""
+        return self.tensors.names.rows_of(codes_of(names, shape, self.tensors.names, adding=False))
+
+    def _same(self, name: Any, key: Callable[[int], Hashable]) -> Any:
+        """What `key` gives for the example of each named tensor, which must be one value. None for no tensor."""
+        if type(name) is not PerItem:
+            row = self.tensors.names.row_of(name)
+            return key(self.tensors.example_of[row]) if row >= 0 else None
+        if not len(self.tensors):
+            return None
+        (rows,) = self.rows_of([name], name.values.shape)
+        self._meter.spend(10 + rows.size // (8 * _NAMES_A_STEP))
+        example_of = np.where(rows < 0, -1, self.tensors.example_of[rows])
+        examples = np.unique(example_of) if np.ptp(example_of) else example_of.ravel()[:1]
+        keys = [key(example) if example >= 0 else None for example in examples.tolist()]
+        if keys.count(keys[0]) < len(keys):
+            raise ItemsDiffer(numbered(keys)[examples.searchsorted(example_of)])
+        return keys[0]
+
+    def trait(self, name: Any, of: Callable[[Tensor], Hashable]) -> Any:
+        """Something that does not depend on a tensor's name, such as its dtype. None if there is no such tensor."""
+        return self._same(name, lambda example: of(self.tensors.examples[example]))
+
+    def view(self, name: Any) -> View | None:
+        if type(name) is str and name in self._views:
+            return self._views[name]
+        if (form := self._same(name, self._forms.__getitem__)) is None:
+            return None
+        view = View(form, (name,), True)
+        return self._views.setdefault(name, view) if type(name) is str else view
+
+    def names(self) -> Iterator[str]:
+        return iter(self.tensors.names.texts(self.search("*").rows))
+
+    def search(self, pattern: str) -> Matches:
+        names = self.tensors.names
+        before, rows = names.work, names.matching(pattern)
+        self._meter.spend(10 + (names.work - before) // _NAMES_A_STEP + len(rows))
+        return Matches(self.tensors, self._forms, rows[~self.tensors.are_derived(rows)])
+
     def matching(self, pattern: str) -> tuple[View, ...]:
-        """In order of declaration. Only names that start as the pattern does are looked at."""
+        """In order of declaration."""
+        if not WILDCARD.search(pattern):
+            return (view,) if (view := self.view(pattern)) else ()
         if pattern not in self._found:
-            if not (wildcard := _WILDCARD.search(pattern)):
-                return (self.views[pattern],) if pattern in self.views else ()
-            prefix = pattern[: wildcard.start()]
-            names = self._starting(prefix) if prefix else list(self.views)
-            self._meter.spend(10 + len(names) // _NAMES_A_STEP)
-            if (rest := pattern[len(prefix) :]) != "*":
-                # Matching after the prefix lets the patterns of all layers share one compiled expression.
-                longest = max(re.split(r"[*?]", rest.partition("[")[0]), key=len)
-                matches = re.compile(fnmatch.translate(rest)).match
-                names = names if longest in " ".join(names) else []  # most searches of presets find nothing
-                names = [name for name in names if longest in name and matches(name, len(prefix))]
-            self._meter.spend(len(names))
-            self._found[pattern] = tuple(
-                map(self.views.__getitem__, sorted(names, key=self._order.__getitem__) if prefix else names)
-            )
+            self._found[pattern] = self.search(pattern).listed()
         return self._found[pattern]
 
-    def _starting(self, prefix: str) -> list[str]:
-        new = list(islice(reversed(self.views), len(self.views) - len(self._sorted)))[::-1]
-        self._order.update(zip(new, count(len(self._sorted))))
-        if len(new) * 64 < len(self._sorted):
-            for name in new:
-                insort(self._sorted, name)
-        else:
-            self._sorted += new
-            self._sorted.sort()
-        start = bisect_left(self._sorted, prefix)
-        return self._sorted[
-            start : bisect_left(self._sorted, True, start, key=lambda name: not name.startswith(prefix))
-        ]
+
+class Matches(GroupedItems):
+    """The tensors that a pattern has found. A loop takes those of one form and template with no view of each."""
+
+    def __init__(self, tensors: DeclaredTensors, forms: list[Any], rows: Ints) -> None:
+        self._tensors, self._forms, self.rows = tensors, forms, rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def listed(self) -> tuple[View, ...]:
+        if not len(self):
+            return ()
+        names, examples = self._tensors.names.texts(self.rows), self._tensors.example_of[self.rows].tolist()
+        return tuple([View(self._forms[example], (name,), True) for name, example in zip(names, examples, strict=True)])
+
+    def groups(self) -> list[Ints] | None:
+        examples, example = np.unique(self._tensors.example_of[self.rows], return_inverse=True)
+        form = numbered(map(self._forms.__getitem__, examples.tolist()))[example]
+        template, _ = self._tensors.names.split(self.rows)
+        order = order_by(form, template)
+        groups = groups_of(order, form[order], template[order])
+        return groups if len(groups) * _LEAST_GROUP <= len(self) else None
+
+    def gathered(self, group: Ints, shape: Shape) -> View:
+        rows, names = self.rows[group], self._tensors.names
+        template, keys = names.split(rows)
+        name = per_item(keys.reshape(shape), names.template(template[0]))
+        return View(self._forms[self._tensors.example_of[rows[0]]], (name,), True)

@@ -2,17 +2,30 @@
 
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from affinec.errors import AffinecError, LimitError, SpecError
+from affinec.geometry.columns import (
+    Bools,
+    bounds_of,
+    changes,
+    distinct,
+    distinct_runs,
+    gather_runs,
+    ints,
+    numbered,
+    order_by,
+)
+from affinec.ir.declared import Declarations, Declared
 from affinec.ir.layout import Buffer, LayoutIR
 from affinec.layouts.builder import LayoutBuilder, Shard, Sharding
 from affinec.layouts.dsl.config import ModelConfig
 from affinec.layouts.dsl.forms import Form
 from affinec.layouts.dsl.limits import MAX_BUFFERS
+from affinec.layouts.dsl.loops import Declaration, in_order
+from affinec.layouts.dsl.per_item import example
 from affinec.layouts.dsl.ranks import RankSet, Varying
 from affinec.layouts.dsl.statements import DeclaredLayout, Statements, merge_key
 from affinec.layouts.dsl.syntax import Node
@@ -25,6 +38,7 @@ class Evaluator(Statements):
     def __init__(self, params: Mapping[str, object] | None, config: ModelConfig | None = None) -> None:
         super().__init__(params, config)
         self._builder = LayoutBuilder()
+        self._buffers = Declared[Buffer]()  # of the layout whose body is running
         self._shardings: dict[Form | Varying, Sharding] = {}
         self._building: str | None = None  # the name of the buffer, for errors
 
@@ -37,31 +51,53 @@ class Evaluator(Statements):
     def finish(self, header: DeclaredLayout, drops: bool) -> LayoutIR:
         """Waits for the end of the file, since tensors and drops may be declared after a layout."""
         patterns = tuple(dict.fromkeys(self.drops)) if drops else ()
-        span, tensors = header.node.children[0].span, self.catalog.tensors
-        if others := self.catalog.derived.keys() - header.held:  # a layout has only the derived tensors that it holds
-            tensors = dict(tensors)
-            for name in others:
-                del tensors[name]
-        return LayoutIR(header.name, header.mesh, header.processes, tensors, tuple(header.buffers), patterns, span)
+        tensors = self.catalog.tensors
+        own = np.flatnonzero(self._held(header) | ~tensors.are_derived(np.arange(len(tensors))))
+        fields = {"name": header.name, "mesh": header.mesh, "processes": header.processes, "drops": patterns}
+        declarations = Declarations(tensors, own, header.buffers)
+        return LayoutIR.of(**fields, span=header.node.children[0].span, declarations=declarations)
+
+    def _held(self, header: DeclaredLayout) -> Bools:
+        """By tensor."""
+        held = np.zeros(len(self.catalog.tensors), bool)
+        held[header.buffers.references] = True
+        return held
 
     def run_layout(self, header: DeclaredLayout) -> None:
         outer = self.ranks.current
         self.bind_axes(header, self.ranks.enter(header.sizes))
         everyone = self.ranks.current
+        header.buffers = self._buffers = Declared[Buffer]()
         try:
             self.evaluate(header.node.children[-1])
+            self._refuse_twins()
         except AffinecError as error:
             error.message += self._context(header, everyone)
             error.args = (error.message,)
             raise
-        header.buffers += self._builder.finish(header.name, header.mesh, header.processes).buffers
-        header.held = {part.tensor for buffer in header.buffers for part in buffer.parts}
         self.ranks.current = outer
 
+    def _refuse_twins(self) -> None:
+        """Buffers of one name must be on different ranks."""
+        buffers, builder = self._buffers, LayoutBuilder()
+        name, _ = distinct(ints(buffers.names.codes))
+        rows = order_by(name)
+        rows = rows[np.bincount(name)[name[rows]] > 1]
+        # One name stands for all whose buffers have the same spreads.
+        bounds = np.append(np.flatnonzero(changes(name[rows])), len(rows))
+        spreads = numbered(each.spread for each in buffers.examples)[buffers.example_of[rows]]
+        _, examples = distinct_runs(bounds, spreads)
+        rows = np.sort(rows[gather_runs(bounds, examples)[1]])
+        for text, number in zip(buffers.names.texts(rows), buffers.example_of[rows].tolist(), strict=True):
+            buffer = buffers.examples[number]._replace(name=text)
+            self.ranks.at_fault = builder.first_holder(text, buffer.spread)  # if there is one, `extend` raises
+            builder.extend([buffer])
+
     def require_all_held(self, header: DeclaredLayout, advice: str) -> None:
-        bases = {base for name, base in self.catalog.derived.items() if name in header.held}
-        left = [name for name in self.catalog.views if name not in bases and name not in header.held]
-        left = [name for name in left if self.catalog.tensors[name].numel]
+        tensors, held = self.catalog.tensors, self._held(header)
+        held[tensors.references[held]] = True
+        rows = np.flatnonzero(~held)
+        left = [tensor.name for tensor in tensors.at(rows[~tensors.are_derived(rows)]) if tensor.numel]
         if unknown := [name for name in left if not any(fnmatchcase(name, pattern) for pattern in self.drops)]:
             message = f"`{header.name}` does not know {len(unknown)} of the tensors, such as {', '.join(unknown[:3])}"
             raise SpecError(message, help=advice)
@@ -109,13 +145,25 @@ class Evaluator(Statements):
             sharding = self._shardings[form] = self._builder.sharding_by_variant(spread, shards)
         elif sharding.spread is not spread:  # the same form on other ranks
             sharding = sharding._replace(spread=spread)
-        self.declare(partial(sharding.buffer, forms[0].dtype, node.span), name, *tensors)
+        first = sharding.buffer(forms[0].dtype, node.span, example(name), *map(example, tensors))
+        self.declare(first, name, [tensors[slot] for slot, *_ in sharding.parts])
 
-    def commit(self, declared: Sequence[Any]) -> None:
-        super().commit(declared)
-        buffers = [each for each in declared if type(each) is Buffer]
-        if len(self._builder.buffers) + len(buffers) > MAX_BUFFERS:
+    def _check_room(self, more: int) -> None:
+        if len(self._buffers) + more > MAX_BUFFERS:
             raise LimitError(f"the layout has more than {MAX_BUFFERS:,} distinct buffers, which is the limit")
-        if len(buffers) == 1:  # if there is such a rank, `extend` raises
-            self.ranks.at_fault = self._builder.first_holder(buffers[0].name, buffers[0].spread)
-        self._builder.extend(buffers)
+
+    def commit_one(self, declared: Any) -> None:
+        if type(declared) is not Buffer:
+            return super().commit_one(declared)
+        self._check_room(1)
+        self._buffers.append(declared, [self.catalog.tensors.names.row_of(part.tensor) for part in declared.parts])
+
+    def commit(self, declarations: Sequence[Declaration]) -> None:
+        super().commit(declarations)
+        if buffers := [each for each in declarations if type(each.example) is Buffer]:
+            order, example_of, codes = in_order(buffers, self._buffers.names)
+            self._check_room(len(order))
+            held = [np.moveaxis(self.catalog.rows_of(each.references, each.shape), 0, -1).ravel() for each in buffers]
+            parts = np.repeat([len(each.references) for each in buffers], [len(each.places) for each in buffers])
+            references = np.concatenate(held)[gather_runs(bounds_of(parts), order)[1]]
+            self._buffers.extend([each.example for each in buffers], example_of, codes, references)

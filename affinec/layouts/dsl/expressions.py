@@ -1,27 +1,25 @@
-"""Evaluates expressions, for many ranks at once."""
+"""Evaluates names, strings, lists and loops, for many ranks at once. operators.py and calls.py add the rest."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import chain, islice
-from operator import call, contains, eq
+from operator import call
 from typing import Any, NamedTuple
 
 from affinec.errors import AffinecError, LimitError, SpecError, suggest
-from affinec.ir.dtypes import FLOAT_BITS
 from affinec.ir.layout import Tensor
 from affinec.layouts.dsl.algebra import Algebra
 from affinec.layouts.dsl.catalog import Catalog
-from affinec.layouts.dsl.hints import CONSTANT_SPELLINGS, NO_SLICES, for_arithmetic, how_to_write
+from affinec.layouts.dsl.hints import CONSTANT_SPELLINGS, NO_SLICES
 from affinec.layouts.dsl.limits import MAX_NAME, LoopProgress, StepMeter, check_list
-from affinec.layouts.dsl.loops import ItemsDiffer, Loops, OneAtATime, PerItem, kind_of, listed
-from affinec.layouts.dsl.ranks import Ranks, Varying, sample
-from affinec.layouts.dsl.strings import check_string
+from affinec.layouts.dsl.loops import Declaration, GroupedItems, ItemsDiffer, Loops, OneAtATime
+from affinec.layouts.dsl.per_item import PerItem, examples, kind_of
+from affinec.layouts.dsl.ranks import Ranks, sample
 from affinec.layouts.dsl.syntax import Node
 from affinec.layouts.dsl.values import (
     CONSTANTS,
     NONE,
-    OPERATORS,
     TYPES,
     MeshAxis,
     NoValue,
@@ -29,12 +27,13 @@ from affinec.layouts.dsl.values import (
     Ratio,
     TypeValue,
     View,
-    shape_text,
     truth,
 )
 
 _SUGGEST_AMONG = 200
-_SETS_KEPT = 16
+
+
+Items = Sequence[Any] | GroupedItems
 
 
 class Choice(NamedTuple):
@@ -54,15 +53,14 @@ class Expressions:
         self.meter = StepMeter()
         self.ranks = Ranks(self.meter)
         self.loops = Loops(self.meter)
-        self.catalog = Catalog(self.meter)
         self.algebra: Any = algebra or Algebra(self.meter)
+        self.catalog = Catalog(self.meter, self.algebra.whole)
         self.map: Callable[..., Any] = call if algebra else self.ranks.map
         self.is_compiler = algebra is None  # the others take no short cut
         self.results: dict[tuple[Any, ...], Any] = {}  # of calls of functions
         self.layout: Any = None  # the one whose body is running
         self.scope: dict[str, Any] = {}
         self.params: dict[str, Any] = {}
-        self._members: dict[int, tuple[Any, ...]] = {}  # by id: a list, the types of its items, and their set
         self._handler = cache(lambda kind: getattr(self, f"_on_{kind.lower()}"))
 
     def evaluate(self, node: Node) -> Any:
@@ -118,13 +116,11 @@ class Expressions:
 
     def as_view(self, value: Any, node: Node) -> Any:
         """Where a view is expected, a string means the tensor of that name."""
-        if type(value) is PerItem:
-            return self.loops.map(self.as_view, value, node)
-        if type(value) is not str:
+        if kind_of(value) is not str:
             return value
-        if value not in self.catalog.views:
-            raise self._unknown("tensor", value, iter(self.catalog.views), node)
-        return self.catalog.views[value]
+        if (view := self.catalog.view(value)) is None:
+            raise self._unknown("tensor", self.uniform(value), self.catalog.names(), node)
+        return view
 
     def string(self, node: Node) -> str:
         value = self.evaluate(node)
@@ -210,8 +206,8 @@ class Expressions:
             value = self.evaluate(hole)
             shown = value if type(value) in (str, int, PerItem) else self.name_in(value) or self.show(value, hole)
             parts += shown, node.value[number]
-        text = self.loops.map(("{}" * len(parts)).format, *parts)
-        if max(map(len, listed(text))) > MAX_NAME:
+        text = self.loops.format(parts)
+        if max(map(len, examples(text))) > MAX_NAME:
             raise LimitError(f"this string is over the limit of {MAX_NAME:,} characters", node.at())
         return text
 
@@ -248,19 +244,22 @@ class Expressions:
             loop.done += 1
         self.meter.loops.pop()
 
-    def run_loop(self, pattern: Node, items: Sequence[Any], cost: int, body: Callable[[], list[Any]]) -> list[Any]:
+    def loop_items(self, node: Node) -> Items:
+        return self.items(node)
+
+    def run_loop(self, pattern: Node, items: Items, cost: int, body: Callable[[], list[Any]]) -> list[Any]:
         """What `body` gives for each item, end to end. Items that are alike are evaluated together."""
         can_try = self.is_compiler and self.loops.can_take(len(items))
         if can_try and (results := self._together(pattern, items, cost, body)) is not None:
             return results
         scope, results = self.scope, []
-        for _ in self.iterate(pattern, items, cost):
+        for _ in self.iterate(pattern, items.listed() if isinstance(items, GroupedItems) else items, cost):
             results += body()
             check_list(len(results))
         self.scope = scope
         return results
 
-    def _together(self, pattern: Node, items: Sequence[Any], cost: int, body: Callable[[], list[Any]]) -> Any:
+    def _together(self, pattern: Node, items: Items, cost: int, body: Callable[[], list[Any]]) -> Any:
         """None if the items must go one at a time. So they do after an error, which then names the item at fault."""
         before, loops = (self.scope, self.ranks.current, self.ranks.at_fault, self.results), len(self.meter.loops)
         searches = self.catalog.searches
@@ -279,7 +278,8 @@ class Expressions:
             if (outcome := self.loops.together(items, run)) is None:
                 return None
             results, declared = outcome
-            names = [each.name for each in declared if not each.derived] if self.layout is None else []
+            tensors = [each for each in declared if not each.example.derived] if self.layout is None else []
+            names = [name for each in tensors for name in examples(each.name)]
             if names and (self.catalog.searches > searches or not {*TYPES, *CONSTANTS}.isdisjoint(names)):
                 return None  # later items might have found the tensors of earlier ones
             self.commit(declared)
@@ -289,17 +289,21 @@ class Expressions:
             return None
         return results
 
-    def declare(self, make: Callable[..., Any], *arguments: Any) -> None:
-        """Declares the tensor or the buffer that `make` gives."""
-        self.meter.spend((7 + 3 * len(arguments)) * math.prod(self.loops.shape))
+    def declare(self, example: Any, name: Any, references: Sequence[Any] = ()) -> None:
+        """Declares a tensor or a buffer for each item. The arguments are those of a `Declaration`."""
+        self.meter.spend((16 + 3 * len(references)) * math.prod(self.loops.shape))
         if self.loops.shape:
-            self.loops.declare(make, *arguments)
+            self.loops.declare(example, name, references)
         else:
-            self.commit([make(*arguments)])
+            self.commit_one(example)
 
-    def commit(self, declared: Sequence[Any]) -> None:
+    def commit_one(self, declared: Any) -> None:
+        self.catalog.declare_one(declared)
+
+    def commit(self, declarations: Sequence[Declaration]) -> None:
         """After an error, nothing but derived tensors has been declared."""
-        self.catalog.declare([each for each in declared if type(each) is Tensor], self.algebra.whole)
+        if tensors := [each for each in declarations if type(each.example) is Tensor]:
+            self.catalog.declare(tensors)
 
     def _unknown(self, what: str, name: str, known: Iterator[str], node: Node) -> SpecError:
         # `suggest` is slow on a million names, so it gets those that share most letters at either end.
@@ -320,7 +324,7 @@ class Expressions:
         value = self.scope.get(name)
         if value is None:
             value = self.params.get(name)
-            if value is None and (value := self.catalog.views.get(name) or TYPES.get(name)) is None:
+            if value is None and (value := self.catalog.view(name) or TYPES.get(name)) is None:
                 if name in CONSTANTS:
                     return CONSTANTS[name]
                 if f"{name}()" in self.scope:
@@ -328,7 +332,7 @@ class Expressions:
                 if name in CONSTANT_SPELLINGS:
                     raise SpecError(f"unknown name `{name}`", help=f"write `{CONSTANT_SPELLINGS[name]}`")
                 types = TYPES if len(name) > 1 else ()
-                raise self._unknown("name", name, chain(self.scope, self.params, self.catalog.views, types), node)
+                raise self._unknown("name", name, chain(self.scope, self.params, self.catalog.names(), types), node)
         if type(value) is Choice:
             value = value.values[self.uniform(value.which)]
         return value.coordinate if type(value) is MeshAxis else value
@@ -358,262 +362,8 @@ class Expressions:
             return self._comprehend(node, place + 1) if self.holds(clause) else []
         pattern, items = clause.children
         return self.run_loop(
-            pattern, self.items(items), node.size - clause.size, partial(self._comprehend, node, place + 1)
+            pattern, self.loop_items(items), node.size - clause.size, partial(self._comprehend, node, place + 1)
         )
 
     def _on_conditional(self, node: Node) -> Any:
         return self.evaluate(node.children[0 if self.holds(node.children[1]) else 2])
-
-    def _on_or(self, node: Node) -> Any:
-        left = self.evaluate(node.children[0])
-        return left if self.is_true(left, node.children[0]) else self.evaluate(node.children[1])
-
-    def _on_and(self, node: Node) -> Any:
-        left = self.evaluate(node.children[0])
-        return self.evaluate(node.children[1]) if self.is_true(left, node.children[0]) else left
-
-    def _on_not(self, node: Node) -> int:
-        return int(not self.holds(node.children[0]))
-
-    def apply(self, sign: str, left: Any, right: Any) -> Any:
-        if type(left) is Varying or type(right) is Varying:
-            return self.loops.map(self.ranks.map, OPERATORS[sign], left, right)
-        return self.loops.map(OPERATORS[sign], left, right)
-
-    def _on_unary(self, node: Node) -> Any:
-        sign, operand = node.children
-        value = self.evaluate(operand)
-        if type(value) is View:
-            raise SpecError(f"`{sign.value}` cannot take {self.describe(value)}", help="write scale(v, factor)")
-        return self.apply(sign.value, 0, self.number(value, operand))
-
-    def _on_binary(self, node: Node) -> Any:
-        return self._binary(node, self.evaluate(node.children[0]), self.evaluate(node.children[2]))
-
-    def _binary(self, node: Node, left: Any, right: Any) -> Any:
-        first, sign, second = node.children
-        if type(left) is int and type(right) is int:
-            return OPERATORS[sign.value](left, right)
-        if PerItem in (kinds := {type(left), type(right)}) and kinds <= {PerItem, int, str}:
-            return self.loops.map(self._binary, node, left, right)
-        if sign.value == "+" and type(left) is tuple:
-            return self.joined(left, self.expect(right, (tuple,), "a list", second))
-        if sign.value == "+" and type(left) is str and type(right) in (str, View):
-            check_string(len(left) + len(self.expect(right, (str,), "a string", second)))
-            return left + right
-        if sign.value == "*" and tuple in (type(left), type(right)):
-            items, times = (left, right) if type(left) is tuple else (right, left)
-            times = max(0, self.uniform(self.expect(times, self.integers, "an integer"))) if items else 0
-            check_list(len(items) * times)
-            self.meter.spend(len(items) * times)
-            return items * times
-        try:
-            left, right = self.number(left, first), self.number(right, second)
-        except SpecError as error:
-            if {str, View} & kinds:
-                error.help = for_arithmetic(sign.value, str in kinds)
-            raise
-        return self.apply(sign.value, left, right)
-
-    def joined(self, left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
-        check_list(len(left) + len(right))
-        self.meter.spend(len(left) + len(right))
-        return left + right
-
-    def _on_comparison(self, node: Node) -> Any:
-        """Its children are operands with a relation between each two, as in `a < b <= c`."""
-        children = node.children
-        left, result = self.evaluate(children[0]), 1
-        for place in range(2, len(children), 2):
-            if place > 2 and not self.is_true(result):
-                return 0
-            right = self.evaluate(children[place])
-            result = self._compare(left, children[place - 1], right, children[place])
-            left = right
-        return result
-
-    def _compare(self, left: Any, relation: Node, right: Any, operand: Node) -> Any:
-        """`operand` is where `right` stands."""
-        if relation.kind in ("is", "is_not"):
-            if right is not NONE:
-                raise SpecError("`is` compares with None only", operand.at(), help="write `==` or `!=`")
-            return int((left is NONE) == (relation.kind == "is"))
-        if relation.kind in ("in", "not_in"):
-            if kind_of(right) is str:
-                found = self.loops.test(contains, right, self.expect_each(left, (str,), "a string"))
-            else:
-                found = self.contains(self.expect(right, (tuple,), "a list or a string", operand), left)
-            return self.apply("==", found, int(relation.kind == "in"))
-        if relation.value in ("==", "!="):
-            return self.apply(relation.value, self.equal(left, right), 1)
-        numbers = (*self.integers, Ratio)
-        left, right = self.expect_each(left, numbers, "a number"), self.expect_each(right, numbers, "a number", operand)
-        return self.apply(relation.value, left, right)
-
-    def contains(self, items: tuple[Any, ...], value: Any) -> Any:
-        """Presets ask `t in list` for every tensor, so a list of integers or of names is made a set, once."""
-        name = self.name_in(value)
-        if name is not None or kind_of(sample(value)) is int:
-            if id(items) not in self._members:
-                self.meter.spend(len(items) // 2)
-                if len(self._members) == _SETS_KEPT:
-                    self._members.clear()
-                kinds = set(map(type, items))
-                members = frozenset(items if kinds == {int} else map(self.name_in, items))
-                self._members[id(items)] = items, kinds | {PerItem} & set(map(type, members)), members
-            _, kinds, found_in = self._members[id(items)]
-            if name is not None and kinds <= {str, View}:
-                return self.loops.test(found_in.__contains__, name)
-            if name is None and kinds <= {int}:
-                return (self.map if type(value) is Varying else self.loops.map)(_member, found_in, value)
-        self.meter.spend(4 * len(items))
-        found = 0
-        for item in items:
-            if (found := self.apply("max", found, self.equal(value, item))) == 1:
-                break
-        return found
-
-    def _equal_lists(self, left: tuple[Any, ...], right: tuple[Any, ...]) -> int:
-        waiting, seen = [(left, right)], set()
-        while waiting:
-            left, right = waiting.pop()
-            if len(left) != len(right):
-                return 0
-            self.meter.spend(2 * len(left))
-            for a, b in zip(left, right, strict=True):
-                if type(a) is not tuple or type(b) is not tuple:
-                    if a is not b and not self.is_true(self.equal(a, b)):
-                        return 0
-                elif (id(a), id(b)) not in seen:  # lists may share their items many times over
-                    seen.add((id(a), id(b)))
-                    waiting.append((a, b))
-        return 1
-
-    def equal(self, left: Any, right: Any) -> Any:
-        if type(left) is type(right) and type(left) in (int, str):
-            return int(left == right)
-        self.meter.spend(8)
-        if type(left) is tuple and type(right) is tuple:
-            return self._equal_lists(left, right)
-        kinds = {kind_of(sample(left)), kind_of(sample(right))}
-        if kinds == {TypeValue} or kinds <= {*self.integers, Ratio}:
-            return self.apply("==", left, right)
-        if NoValue in kinds:
-            return int(left is right)
-        if None not in (names := (self.name_in(left), self.name_in(right))):
-            return self.loops.test(eq, *names)
-        raise SpecError(f"cannot compare {self.describe(left)} with {self.describe(right)}")
-
-    def _on_attribute(self, node: Node) -> Any:
-        owner, name = node.children[0], node.children[1].value
-        if name == "size" and (axis := self.mesh_axis(owner)):
-            return axis.size
-        if owner.value == "torch" and name in TYPES:
-            return TYPES[name]
-        value = self.as_view(self.evaluate(owner), owner)
-        if name == "is_floating_point" and type(sample(value)) is TypeValue:
-            return int(self.uniform(value).dtype in FLOAT_BITS)
-        known = ["shape", "ndim", "numel", "dtype", "T", "name"] if type(value) is View else []
-        if name not in known:
-            hint = "only a mesh axis has a `size`; a view has `numel`" if name == "size" else suggest(name, known)
-            hint = hint or (how_to_write(name, {}) if known else "")
-            raise SpecError(f"{self.describe(value)} has no `{name}`", node.children[1].at(), help=hint)
-        if name == "name":
-            return value.name or self.show(value, owner)
-        form = sample(value.form)
-        if name == "dtype":
-            return TYPES[form.dtype.name]
-        if name == "ndim":
-            return len(form.shape)
-        if name == "T":
-            return self.derive(value, self.algebra.transpose, *reversed(range(len(form.shape))))
-        if name == "numel":
-            return self.map(_numel, value.form)
-        if form is value.form:
-            return form.shape
-        return tuple(self.map(_size, value.form, axis) for axis in range(len(form.shape)))
-
-    def derive(self, view: View, operation: Callable[..., Any], *arguments: Any) -> View:
-        try:
-            return View(self.map(operation, view.form, *arguments), view.tensors)
-        except AffinecError as error:
-            names = ", ".join(f"`{name}`" for name in view.tensors[:3]) + (", ..." if view.tensors[3:] else "")
-            if view.is_tensor:
-                error.message += f", in {names} of shape {shape_text(view.form.shape)}"
-            else:
-                error.message += f", in a view of {names}"
-            raise
-
-    def _bound(self, node: Node) -> Any:
-        value = self.evaluate(node)
-        return None if value is NONE else self.expect(value, self.integers, "an integer", node)
-
-    def _bounds(self, node: Node) -> list[Any]:
-        bounds = [None if bound.kind == "nothing" else self._bound(bound) for bound in node.children]
-        return bounds if len(bounds) == 3 else [*bounds, None]
-
-    def _on_index(self, node: Node) -> Any:
-        owner, *subscripts = node.children
-        if owner.kind == "attribute" and owner.children[1].value == "name":
-            raise SpecError("this would slice the tensor, and not its name", help=NO_SLICES)
-        value = self.as_view(self.evaluate(owner), owner)
-        if type(value) is not View:
-            return self._index_list(self.expect(value, (tuple,), "a view or a list", owner), subscripts)
-        count = len(sample(value.form).shape)
-        skips = [subscript.kind for subscript in subscripts].count("ellipsis")
-        if skips > 1:
-            raise SpecError("an index can have only one `...`")
-        if len(subscripts) - skips > count:
-            raise SpecError(
-                f"{len(subscripts) - skips} indices are too many for {self.describe(value)}, which has {count} axes"
-            )
-        axis = 0
-        for subscript in subscripts:
-            if subscript.kind == "slice":
-                value = self.derive(value, self.algebra.narrow, axis, *self._bounds(subscript))
-                axis += 1
-            elif subscript.kind == "ellipsis":
-                axis += count - len(subscripts) + 1
-            elif subscript.kind == "NAME" and subscript.value == "None" and self.evaluate(subscript) is NONE:
-                raise SpecError("an index cannot add an axis", subscript.at(), help="write reshape(v, [dims])")
-            elif subscript.kind == "list":
-                hint = "write stack([v[i] for i in list], axis)"
-                raise SpecError("an index cannot be a list", subscript.at(), help=hint)
-            else:
-                value = self.derive(value, self.algebra.take, axis, self.integer(subscript))
-        return value
-
-    def _index_list(self, items: tuple[Any, ...], subscripts: Sequence[Node]) -> Any:
-        if len(subscripts) > 1 or subscripts[0].kind == "ellipsis":
-            raise SpecError("a list takes one index or one slice")
-        if subscripts[0].kind == "slice":
-            start, stop, step = map(self.uniform, self._bounds(subscripts[0]))
-            if step == 0:
-                raise SpecError("the step of a slice must not be zero")
-            items = items[start:stop:step]
-            self.meter.spend(len(items))
-            return items
-        index = self.ranks.narrowed(self.integer(subscripts[0]))
-        if type(index) is Varying:
-            self.meter.spend(len(items) // 8)
-            if set(map(type, items)) == {int}:
-                return self.map(_item, items, index)
-        return _item(items, self.uniform(index))
-
-
-def _item(items: tuple[Any, ...], index: int) -> Any:
-    if not -len(items) <= index < len(items):
-        raise SpecError(f"index {index} is out of bounds for a list of {len(items)}")
-    return items[index]
-
-
-def _member(members: frozenset[Any], value: Any) -> int:
-    return int(value in members)
-
-
-def _size(form: Any, axis: int) -> int:
-    return form.shape[axis]
-
-
-def _numel(form: Any) -> int:
-    return math.prod(form.shape)

@@ -13,7 +13,7 @@ from typing import Any
 
 from affinec.errors import AffinecError, Label, SpecError, suggest
 from affinec.layouts.dsl.calls import Calls
-from affinec.layouts.dsl.loops import PerItem
+from affinec.layouts.dsl.per_item import PerItem
 from affinec.layouts.dsl.syntax import Node
 from affinec.layouts.dsl.values import NoValue, TypeValue
 
@@ -158,7 +158,7 @@ class Functions(Calls):
         if not _SAME_ON_ALL_RANKS.issuperset(map(type, arguments.values())):
             return self._value(function, arguments, node, params)
         # Presets look up the same names again and again. Only a new tensor or param can change the answer.
-        key = (function, len(self.catalog.views), len(params), *arguments.values())
+        key = (function, self.catalog.count, len(params), *arguments.values())
         if (result := self.results.get(key)) is None:
             result = self._value(function, arguments, node, params)
             if len(self.results) == _RESULTS_KEPT:

@@ -82,7 +82,8 @@ def _spec(text: str, params: Params, file: str, config: ModelConfig | None, use:
     evaluator.config_use = use
     _evaluate(source, evaluator)
     first, second = evaluator.source_and_target(source)
-    for buffer in second.buffers:
+    layouts = evaluator.finish(first, drops=False), evaluator.finish(second, drops=True)
+    for buffer in layouts[1].example_buffers:
         for part in buffer.parts:
             if part.partial:
                 raise InvalidMapError(
@@ -91,7 +92,7 @@ def _spec(text: str, params: Params, file: str, config: ModelConfig | None, use:
                     help="only a source can hold addends; a transfer delivers their sum",
                 )
     values = {name: plain(value) for name, value in evaluator.params.items()}
-    return Spec(evaluator.finish(first, drops=False), evaluator.finish(second, drops=True), values), evaluator
+    return Spec(*layouts, values), evaluator
 
 
 def load_layout(

@@ -1,4 +1,4 @@
-"""Values that differ by the item of a loop, so that a loop's body is evaluated once for all items that are alike.
+"""Evaluates a loop's body once for all items that are alike.
 
     for l in range(61) { for x in range(256) { tensor "layers.{l}.experts.{x}" : bf16[2048, 7168] } }
 
@@ -19,7 +19,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from affinec.geometry.columns import Ints, changes, groups_of, numbered
+from affinec.ir.names import Names
 from affinec.layouts.dsl.limits import MAX_BUFFERS, StepMeter, check_list
+from affinec.layouts.dsl.per_item import (
+    PerItem,
+    Shape,
+    by_template,
+    codes_of,
+    joint_shape,
+    kind_of,
+    may_meet_numbers,
+    objects,
+    per_item,
+    spread,
+    template_and_keys,
+)
 from affinec.layouts.dsl.values import Place, View
 
 LEAST_ITEMS = 4
@@ -27,24 +41,7 @@ LEAST_ITEMS = 4
 
 _MOST_ITEMS = 1 << 20  # over all the loops that run together
 _ITEMS_A_STEP = 8
-
-Shape = tuple[int, ...]
-
-
-class PerItem:
-    """Integers, or strings, that are not all equal. The last axis is the outermost loop's, so that they broadcast."""
-
-    __slots__ = ("_hash", "values")
-
-    def __init__(self, values: np.ndarray) -> None:
-        self.values, self._hash = values, 0
-
-    def __hash__(self) -> int:
-        self._hash = self._hash or hash(tuple(listed(self)))
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is PerItem and self.values.shape == other.values.shape and listed(self) == listed(other)
+_ITEMS_A_TEMPLATE = 8  # with so many, a loop is faster once for each template than once on all the strings
 
 
 class OneAtATime(Exception):
@@ -54,60 +51,63 @@ class OneAtATime(Exception):
 class ItemsDiffer(Exception):
     """Some keys must be equal, and are not. It is for the outermost loop in whose items they differ."""
 
-    def __init__(self, keys: Sequence[Any], shape: Shape) -> None:
-        table = numbered(keys).reshape(shape).T
+    def __init__(self, keys: Ints) -> None:
+        table = keys.T
         self.depth = next(axis for axis in range(table.ndim) if np.diff(table, axis=axis).any())
         rows = np.moveaxis(table, self.depth, 0).reshape(table.shape[self.depth], -1)
-        group = rows[:, 0] if rows.shape[1] == 1 else numbered(map(np.ndarray.tobytes, rows))
+        group = numbered(rows[:, 0].tolist()) if rows.shape[1] == 1 else numbered(map(np.ndarray.tobytes, rows))
         order = np.argsort(group, kind="stable")
         self.count = int(changes(group[order]).sum())
         self.groups = lambda: groups_of(order, group[order])
 
     @staticmethod
     def of(value: PerItem) -> "ItemsDiffer":
-        return ItemsDiffer(listed(value), value.values.shape)
-
-
-def listed(value: Any) -> list[Any]:
-    """All that a value is, for one item or another."""
-    return value.values.ravel().tolist() if type(value) is PerItem else [value]
-
-
-def example(value: Any) -> Any:
-    return value.values.item(0) if type(value) is PerItem else value
-
-
-def kind_of(value: Any) -> type:
-    return type(example(value))
-
-
-def _objects(values: Sequence[Any], shape: Shape) -> np.ndarray:
-    return np.fromiter(values, object, len(values)).reshape(shape)
-
-
-def _spread(value: Any, shape: Shape) -> list[Any]:
-    """An integer or a string for each item."""
-    if type(value) is not PerItem:
-        return [value] * math.prod(shape)
-    return (value.values if value.values.shape == shape else np.broadcast_to(value.values, shape)).ravel().tolist()
-
-
-def _joint_shape(values: Sequence[Any]) -> Shape:
-    shapes = {value.values.shape for value in values if type(value) is PerItem}
-    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-
-
-def _per_item(values: np.ndarray) -> Any:
-    first = values.item(0)
-    return (
-        first if first == values.item(-1) and values.ravel().tolist().count(first) == values.size else PerItem(values)
-    )
+        return ItemsDiffer(numbered(value.values.flat).reshape(value.values.shape))
 
 
 def _same(keys: list[Any], shape: Shape) -> Any:
     if keys.count(keys[0]) < len(keys):
-        raise ItemsDiffer(keys, shape)
+        raise ItemsDiffer(numbered(keys).reshape(shape))
     return keys[0]
+
+
+class GroupedItems:
+    """The items of a loop, which know which of them are alike without being listed."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def listed(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def groups(self) -> list[Ints] | None:
+        """None if few are alike."""
+        raise NotImplementedError
+
+    def gathered(self, group: Ints, shape: Shape) -> Any:
+        """One value for some items of one group."""
+        raise NotImplementedError
+
+
+class Declaration(NamedTuple):
+    """The tensors, or the buffers, that a statement declares for the items of a shape."""
+
+    example: Any  # that of the first item
+    name: Any
+    references: Sequence[Any]  # the name of a derived tensor's base, or of the tensor in each part of a buffer
+    shape: Shape
+    places: Ints  # by item: its place among all that the outermost loop declares
+
+
+def in_order(declarations: Sequence[Declaration], names: Names) -> tuple[Ints, Ints, Ints]:
+    """The order of the items of all these, end to end; and in that order, the declaration and the code of each."""
+    places = np.concatenate([each.places for each in declarations])
+    order = np.full(places.max() + 1, -1)
+    order[places] = np.arange(len(places))
+    order = order[order >= 0]
+    number = np.repeat(np.arange(len(declarations)), [len(each.places) for each in declarations])
+    codes = np.concatenate([codes_of([each.name], each.shape, names, adding=True).ravel() for each in declarations])
+    return order, number[order], codes[order]
 
 
 class _Run(NamedTuple):
@@ -115,7 +115,7 @@ class _Run(NamedTuple):
 
     items: Ints
     results: list[Any]
-    declared: list[np.ndarray]
+    declared: list[Ints]
 
 
 class Loops:
@@ -124,8 +124,9 @@ class Loops:
     def __init__(self, meter: StepMeter) -> None:
         self._meter = meter
         self.shape: Shape = ()  # how many items of each loop, from the innermost
-        self._declared: list[np.ndarray] = []  # each is [declaration, *shape]
-        self._waiting = 0  # declarations, over all loops
+        # Until the outermost loop ends, the places of declarations are in the order in which their statements ran.
+        self._waiting: list[Declaration] = []
+        self._declared: list[Ints] = []  # those places, each as [declaration, *shape]
 
     @property
     def weight(self) -> int:
@@ -143,80 +144,120 @@ class Loops:
         """Applies a pure function for each item. No list or view among the arguments may differ by item."""
         if PerItem not in map(type, arguments):
             return function(*arguments)
-        shape = _joint_shape(arguments)
+        shape = joint_shape(arguments)
         return self._gathered(self._apply(function, arguments, shape), shape)
 
     def test(self, predicate: Callable[..., bool], *arguments: Any) -> Any:
         """Like `map`, with 1 or 0 for an answer."""
         return self.map(int, self.map(predicate, *arguments))
 
+    def format(self, parts: Sequence[Any]) -> Any:
+        """Integers and strings, end to end."""
+        return self._on_templates(("{}" * len(parts)).format, parts)
+
+    def search(self, function: Callable[..., Any], text: Any, *wanted: Any) -> Any:
+        """Like `map`, for a function that does no more to a text than look for other strings in it."""
+        if type(text) is not PerItem or any(map(may_meet_numbers, wanted)):
+            return self.map(function, text, *wanted)
+        return self._on_templates(function, (text, *wanted))
+
+    def _on_templates(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        result = by_template(function, arguments) if PerItem in map(type, arguments) else None
+        return self.map(function, *arguments) if result is None else result
+
     def _apply(self, function: Callable[..., Any], arguments: Sequence[Any], shape: Shape) -> list[Any]:
         self._meter.spend(math.prod(shape) * len(arguments) // _ITEMS_A_STEP)
-        return list(map(function, *[_spread(argument, shape) for argument in arguments]))
+        return list(map(function, *[spread(argument, shape) for argument in arguments]))
 
     def require_distinct(self, given: Iterable[Any]) -> None:
         """Names that are not equal for all items must be equal for none."""
         names = list(dict.fromkeys(given)) if self.shape else []
         differing = [name for name in names if type(name) is PerItem] if len(names) > 1 else []
-        if differing and min(self._apply(lambda *each: len(set(each)), names, _joint_shape(names))) < len(names):
-            raise ItemsDiffer.of(differing[0])
+        if differing:
+            codes = codes_of(names, joint_shape(names), Names(), adding=True)
+            self._meter.spend(codes.size // _ITEMS_A_STEP)
+            if not np.diff(np.sort(codes, axis=0), axis=0).all():
+                raise ItemsDiffer.of(differing[0])
 
-    def declare(self, make: Callable[..., Any], *arguments: Any) -> None:
-        """Sets aside what `make` gives for each item."""
-        self._waiting += math.prod(self.shape)
-        if self._waiting > MAX_BUFFERS:
+    def declare(self, example: Any, name: Any, references: Sequence[Any]) -> None:
+        """Sets aside the fields of a `Declaration`."""
+        first = self._waiting[-1].places[-1] + 1 if self._waiting else 0
+        places = first + np.arange(math.prod(self.shape))
+        if places[-1] >= MAX_BUFFERS:
             raise OneAtATime  # which finds the limit that it passes, before the memory is full
-        self._declared.append(_objects(self._apply(make, arguments, self.shape), (1, *self.shape)))
+        self._waiting.append(Declaration(example, name, references, self.shape, places))
+        self._declared.append(places.reshape(1, *self.shape))
 
-    def together(self, items: Sequence[Any], body: Callable[[Any], list[Any]]) -> tuple[list[Any], list[Any]] | None:
+    def together(
+        self, items: Sequence[Any] | GroupedItems, body: Callable[[Any], list[Any]]
+    ) -> tuple[list[Any], list[Declaration]] | None:
         """Calls `body` with one value for each group of like items. None, and no change, if too few are alike.
 
         Returns the items' results end to end, and for an outermost loop all that they declare.
         """
-        self._waiting = self._waiting if self.shape else 0
-        groups = [np.arange(len(items))]
+        self._waiting = self._waiting if self.shape else []
+        waiting = len(self._waiting)
+        if (runs := self._runs(items, body)) is None:
+            del self._waiting[waiting:]
+            return None
+        results, order = self._results(runs, len(items)), self._in_order(runs)
+        if self.shape:
+            self._declared.append(order)
+            return results, []
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        declared, self._waiting = self._waiting, []
+        return results, [each._replace(places=places[each.places[0] : each.places[-1] + 1]) for each in declared]
+
+    def _runs(self, items: Sequence[Any] | GroupedItems, body: Callable[[Any], list[Any]]) -> list[_Run] | None:
+        if isinstance(items, GroupedItems) and not (groups := items.groups()):
+            items = items.listed()
+        if not isinstance(items, GroupedItems):
+            groups = [np.arange(len(items))]
         runs, attempts = [], 1
         while groups:
-            group = groups.pop()
+            group, waiting = groups.pop(), len(self._waiting)
             try:
                 with self._entered(len(group)) as declared:
-                    shape = (len(group), *[1] * (len(self.shape) - 1))
-                    runs.append(
-                        _Run(group, body(self._gathered([items[at] for at in group.tolist()], shape)), declared)
-                    )
+                    runs.append(_Run(group, body(self._item(items, group)), declared))
             except ItemsDiffer as differ:
                 if differ.depth < len(self.shape):
                     raise
+                del self._waiting[waiting:]
                 attempts += differ.count
                 if attempts > len(items) // 2 + 1:
                     return None
                 groups += [group[part] for part in reversed(differ.groups())]
-        results, declared_in_order = self._results(runs, len(items)), self._in_order(runs)
-        if not self.shape:
-            return results, declared_in_order.tolist()
-        self._declared.append(declared_in_order)
-        return results, []
+        return runs
+
+    def _item(self, items: Sequence[Any] | GroupedItems, group: Ints) -> Any:
+        shape = (len(group), *[1] * (len(self.shape) - 1))
+        if isinstance(items, GroupedItems):
+            return items.gathered(group, shape)
+        return self._gathered([items[at] for at in group.tolist()], shape)
 
     @contextmanager
-    def _entered(self, count: int) -> Iterator[list[np.ndarray]]:
+    def _entered(self, count: int) -> Iterator[list[Ints]]:
         outer = self.shape, self._declared
         self.shape = (count, *self.shape)
-        self._declared = [np.empty((0, *self.shape), object)]
+        self._declared = [np.empty((0, *self.shape), np.int64)]
         try:
             yield self._declared
         finally:
             self.shape, self._declared = outer
 
-    def _in_order(self, runs: list[_Run]) -> np.ndarray:
+    def _in_order(self, runs: list[_Run]) -> Ints:
         tables = [np.concatenate(run.declared) for run in runs]
         item = np.concatenate([np.tile(run.items, len(table)) for run, table in zip(runs, tables, strict=True)])
         return np.concatenate([table.reshape(-1, *self.shape) for table in tables])[np.argsort(item, kind="stable")]
 
     def _results(self, runs: list[_Run], count: int) -> list[Any]:
         check_list(total := sum(len(run.items) * len(run.results) for run in runs))
+        if not total:
+            return []
         self._meter.spend(total)
         by_item: list[Sequence[Any]] = [()] * count
-        for items, results, _ in runs if total else ():
+        for items, results, _ in runs:
             for item, own in zip(
                 items.tolist(), self._scattered(tuple(results), len(items), {}) or repeat(results), strict=False
             ):
@@ -230,12 +271,10 @@ class Loops:
         if all(map(is_, values, repeat(first))):
             return first
         if PerItem in kinds:
-            _same(list(map(kind_of, values)), shape)
-            outer = np.broadcast_shapes(_joint_shape(values), shape[1:])
-            return _per_item(_objects([one for value in values for one in _spread(value, outer)], (-1, *outer)))
+            return self._stacked(values, shape)
         kind = _same(kinds, shape)
         if kind in (int, str, bool):
-            return _per_item(_objects(values, shape))
+            return per_item(objects(values, shape))
         if kind is tuple:
             _same(list(map(len, values)), shape)
             return tuple([self._gathered(column, shape) for column in zip(*values, strict=True)])
@@ -245,11 +284,23 @@ class Loops:
             return first.of(self._gathered([view.tensors for view in values], shape))
         return _same(list(values), shape)
 
+    def _stacked(self, values: Sequence[Any], shape: Shape) -> Any:
+        """The same for integers or strings, of which some differ by the items of outer loops."""
+        outer = np.broadcast_shapes(joint_shape(values), shape[1:])
+        if _same(list(map(kind_of, values)), shape) is str:
+            templates, keys = zip(*map(template_and_keys, values), strict=True)
+            if None not in templates and len(set(templates)) <= max(1, len(values) // _ITEMS_A_TEMPLATE):
+                template, table = _same(list(templates), shape), np.empty((len(values), *outer), np.int64)
+                for row, own in enumerate(keys):
+                    table[row] = own
+                return per_item(table, template)
+        return per_item(objects([one for value in values for one in spread(value, outer)], (-1, *outer)))
+
     def _scattered(self, value: Any, count: int, known: dict[int, Any]) -> list[Any] | None:
         """The inverse of `_gathered`, for the loop that has just ended. None if the value is the same for its items."""
         if type(value) is PerItem and value.values.ndim > len(self.shape):
             rows = np.broadcast_to(value.values, (count, *value.values.shape[1:]))
-            return list(map(_per_item, rows)) if self.shape else rows.tolist()
+            return list(map(per_item, rows, repeat(value.template))) if self.shape else spread(value, (count,))
         if type(value) in (View, Place) and (names := self._scattered(value.tensors, count, known)):
             return [value.of(tensors) for tensors in names]
         if type(value) is tuple and id(value) not in known:  # lists may share their items many times over

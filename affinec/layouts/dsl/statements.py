@@ -17,9 +17,9 @@ from affinec.layouts.dsl.calls import Importer
 from affinec.layouts.dsl.config import ModelConfig, config_value
 from affinec.layouts.dsl.expressions import Choice
 from affinec.layouts.dsl.limits import MAX_AXES, MAX_IMPORT_DEPTH
-from affinec.layouts.dsl.loops import kind_of, listed
 from affinec.layouts.dsl.params import ParamValues
 from affinec.layouts.dsl.parser import parse_source
+from affinec.layouts.dsl.per_item import example, examples, kind_of
 from affinec.layouts.dsl.ranks import RankSet, sample
 from affinec.layouts.dsl.syntax import SHIPPED, Node, Source
 from affinec.layouts.dsl.values import MeshAxis, TypeValue, View
@@ -62,8 +62,7 @@ class DeclaredLayout:
     mesh: tuple[tuple[str, Any], ...]
     processes: tuple[int, ...]
     node: Node
-    buffers: list[Any] = field(default_factory=list)
-    held: set[Any] = field(default_factory=set)  # the names of the tensors in those
+    buffers: Any = field(default_factory=list)  # as each kind of evaluator keeps them
 
     @property
     def sizes(self) -> list[Any]:
@@ -188,7 +187,7 @@ class Statements(ParamValues):
             self._on_block(body)
             return []
 
-        for ranks, values in self.ranks.cases(self.items, items):
+        for ranks, values in self.ranks.cases(self.loop_items, items):
             self.ranks.current = ranks
             self.run_loop(pattern, values, body.size, run_body)
         self.ranks.current = outer
@@ -229,7 +228,7 @@ class Statements(ParamValues):
         self.params[name] = value
 
     def name(self, node: Node) -> Any:
-        names = listed(name := self.text(node))
+        names = examples(name := self.text(node))
         if "" in names or not all(map(str.isprintable, names)):
             raise SpecError("a name must not be empty or hold control characters", node.at())
         return name
@@ -237,7 +236,8 @@ class Statements(ParamValues):
     def _on_tensor(self, node: Node) -> None:
         self._top_level(node)
         name, dtype, shape = node.children
-        self.declare(Tensor, self.name(name), self.dtype(dtype).dtype, self.sizes(shape), name.span)
+        text = self.name(name)
+        self.declare(Tensor(example(text), self.dtype(dtype).dtype, self.sizes(shape), name.span), text)
 
     def _on_drop(self, node: Node) -> None:
         self._top_level(node)

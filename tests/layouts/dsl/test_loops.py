@@ -1,5 +1,6 @@
 """Like items of a loop are evaluated together, and like tensors planned once. One at a time must give the very same."""
 
+import dataclasses
 import math
 import random
 import warnings
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 
 import affinec
+from affinec.ir import names
 from affinec.ir.codec import Writer
-from affinec.layouts.dsl import loops
+from affinec.layouts.dsl import loops, per_item
 from affinec.layouts.dsl.evaluator import Evaluator
 from affinec.layouts.presets.specs import Preset, spec_text
 from affinec.plan import alike
@@ -26,14 +28,14 @@ def moe(source, target, experts=8, layers=5):
         return spec_text(config, Preset.parse(source), Preset.parse(target))
 
 
-def outcome(text):
-    """Both layouts and the plan as they are stored, or the whole error."""
+def outcome(text, listed=False):
+    """Both layouts and the plan as they are stored, or the whole error. A copy of a layout has `listed` tensors."""
     try:
         spec = affinec.parse(text)
     except affinec.AffinecError as error:
         return str(error)
-    writer = Writer()
-    stored = writer.plan(affinec.plan_transfers(spec.source, spec.target))
+    layouts, writer = (spec.source, spec.target), Writer()
+    stored = writer.plan(affinec.plan_transfers(*(map(dataclasses.replace, layouts) if listed else layouts)))
     return stored, writer.shared, [array.tolist() for array in writer.arrays]
 
 
@@ -43,7 +45,7 @@ def both_ways(text, monkeypatch):
         together = outcome(text)
         patch.setattr(loops, "LEAST_ITEMS", math.inf)
         patch.setattr(alike, "distinct_runs", lambda bounds, _: (np.arange(len(bounds) - 1),) * 2)
-        assert together == outcome(text), text
+        assert together == outcome(text, listed=True), text
     return together
 
 
@@ -156,3 +158,56 @@ def test_more_layers_and_experts_are_not_evaluated_again(monkeypatch):
         return len(nodes)
 
     assert count(experts=32, layers=20) < 1.2 * count(experts=8, layers=10)
+
+
+def test_no_name_is_written_out_for_each_expert_of_each_layer(monkeypatch):
+    texts_of, written = names.texts_of, []
+    for module in (names, per_item):
+        monkeypatch.setattr(module, "texts_of", lambda *given: written.append(given[1].size) or texts_of(*given))
+    spec = affinec.parse(moe("fsdp:dp=2", f"vllm:tp=2,{FP8}", experts=64, layers=60))
+    affinec.plan_transfers(spec.source, spec.target)
+    assert 0 < sum(written) < spec.source.base_count / 2
+    assert spec.source.base_count == len(spec.source.tensors) == len(spec.source.buffers) > 59 * 64 * 3
+
+
+def test_random_strings_of_one_template(monkeypatch):
+    def text(rng, depth):
+        word = rng.choice(["", ".", "a", "a.", ".b", "1", ".1", "1.", "0", ".10.", "b.2", "-", "%d", "1b"])
+        if not depth:
+            starts = ["a.{l}.b.{x}", "{x}.{l}", "{x}", "a.{x - 1}.1", "a{l}.{x}.1b", "{x * 9**5}.{l}"]
+            return f'"{rng.choice(starts)}"'
+        inner, other = text(rng, depth - 1), rng.choice(["", ".", "_", ".7."])
+        methods = [f'replace("{word}", "{other}")', f'removeprefix("{word}")', f'removesuffix("{word}")']
+        methods += [f'split("{word or "."}")[{rng.choice([0, -1])}]', f'join(["{word}", "{other}"])']
+        tests = [f'{inner}.endswith("{word}")', f'{inner}.startswith(["{word}", "c"])', f'"{word}" in {inner}']
+        tests += [f'{inner} in ["a.1.b.10", "10.1", "2"]', f"{inner} == {text(rng, 0)}", f'{inner} == "a.0.b.2"']
+        joined = [f'({inner} + "{word}")', f'("{word}" + {inner})', f'({inner} + "." + {text(rng, 0)})']
+        return rng.choice([*(f"{inner}.{each}" for each in methods), *joined, f'("y" if {rng.choice(tests)} else "n")'])
+
+    for seed in range(150):
+        rng = random.Random(seed)
+        spec = f"""
+        tensor w : f32[1]
+        layout a on mesh(r = 1) {{ for l in range(2) {{ for x in [0, 1, 2, 10, 21] {{
+            let text = {text(rng, rng.randint(1, 3))}
+            "{{l}}_{{x}}.{{text}}" = w
+        }} }} }}
+        reshard a -> a
+        """
+        assert type(both_ways(spec, monkeypatch)) is not str
+
+
+@pytest.mark.parametrize(
+    ("statements", "message"),
+    [
+        ('for x in range(9) { tensor "w.{x % 7}" : f32[1] }', "tensor `w.0` is declared twice"),
+        ('tensor "w.5" : f32[1]\nfor x in range(9) { tensor "w.{x}" : f32[1] }', "tensor `w.5` is declared twice"),
+        ('for x in range(9) { tensor "w.{x}" : f32[1] }\ntensor "w.5" : f32[1]', "tensor `w.5` is declared twice"),
+        (
+            'tensor w : f32[1]\nlayout a on mesh(r = 2) { for x in range(9) { if r or x < 8 { "b.{x % 8}" = w } } }',
+            "buffer `b.0` is declared twice (on rank 1",
+        ),
+    ],
+)
+def test_one_name_twice_among_many(statements, message, monkeypatch):
+    assert message in both_ways(statements, monkeypatch)
