@@ -288,8 +288,7 @@ def deepseek_v3() -> Iterator[Result]:
                 spec_text(workloads.DEEPSEEK_V3 | {"n_routed_experts": experts}, *map(Preset.parse, presets[1::2]))
             )
         require("45,395 tensors" in sides["check 256"]().stdout, "the tensors")
-        largest = {name: sides.pop(name) for name in ("spec 2560", "check 2560")}
-        seconds = medians(sides, 5, warmups=0) | medians(largest, 1, warmups=0)
+        seconds = medians(sides, 5, warmups=0)
     for command in ("spec", "check"):
         for experts, tenth in ((256, 26), (2560, 256)):
             now, before = (seconds[f"{command} {count}"] for count in (experts, tenth))
