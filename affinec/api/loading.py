@@ -115,6 +115,7 @@ def load_into(
     state.read()
     refuse_ignored_scales(state.ignored, state, "`ignore`")
     choices = Choices(allow_mismatch=allow_mismatch, allow_unscaled=allow_unscaled)
+    progress = None
     with caller_keywords(_KEYWORDS):
         input = Input.of(checkpoint, prefix, from_, config=config, adapter=adapter, with_state=optimizer is not None)
         opened = input.open(state.config, lazy=True)
@@ -129,7 +130,7 @@ def load_into(
                         _planned(source, part, bool(state.config), strict, allow_unscaled, optimizer, quantize)
                     )
                 for fill in fills:
-                    fill()
+                    progress = fill()
             else:
                 opened = with_adapter_applied(opened, input, base_only, AdapterUse(memory_beside_caller()))
                 _load_preset(
@@ -137,8 +138,7 @@ def load_into(
                 )
     for module, values in buffers:
         set_buffers(module, values)
-    saved = opened.checkpoint.state
-    return Progress(saved.iteration, saved.scheduler) if saved else None
+    return progress
 
 
 def _loads(opened: Opened, input: Input, state: LiveState, base_only: bool) -> list[tuple[Opened, LiveState]]:
@@ -161,12 +161,13 @@ def _planned(
     allow_unscaled: bool,
     optimizer: torch.optim.Optimizer | None,
     quantize: str | None,
-) -> Callable[[], None]:
+) -> Callable[[], Progress | None]:
     """Pairs the tensors, and returns what fills them."""
     if not (tensors := state.tensors()):
         if not state:
             raise AffinecError("the target has no tensors", help="name a `preset` to have an empty dict filled")
-        return lambda: None  # this process is outside the meshes of its DTensors
+        saved = opened.checkpoint.state  # this process is outside the meshes of its DTensors
+        return lambda: Progress(saved.iteration, saved.scheduler) if saved else None
     entries, position = describe(state, tensors)
     if sums := [entry.name for entry in entries if entry.placement.partial]:
         raise InvalidMapError(f"the target's `{sums[0]}` is Partial", help="make it Replicate or Shard")
@@ -197,10 +198,9 @@ def _planned(
         source, layout, tensors = resumed.source, resumed.target, tensors | resumed.tensors
     _refuse_other_replicas(opened.checkpoint, plan := plan_transfers(source, layout))
 
-    def fill() -> None:
+    def fill() -> Progress | None:
         _fill(opened.checkpoint, plan, 0, tensors, state)
-        if resumed:
-            resumed.finish()
+        return resumed.finish() if resumed else None
 
     return fill
 

@@ -13,6 +13,7 @@ from affinec.cluster.torch_private import local_tensor
 from affinec.errors import InvalidMapError, expect, some
 from affinec.formats.base import Checkpoint
 from affinec.formats.state import (
+    NOT_SETTINGS,
     ParameterState,
     Settings,
     TrainerState,
@@ -27,7 +28,8 @@ from affinec.layouts.dtensor.live_state import LiveState
 _OF_THE_KERNELS = ("foreach", "fused", "capturable", "differentiable")
 """They say how a step is computed, and not what. So they stay as the live optimizer has them."""
 
-_NO_SETTINGS = ("params", "param_names", "step")
+_BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+"""The lists in the state of torch's schedulers that have an item for each parameter group."""
 
 
 class Progress(NamedTuple):
@@ -40,6 +42,7 @@ class Progress(NamedTuple):
 def named_groups(optimizer: torch.optim.Optimizer, model: Mapping[str, Any]) -> list[dict[str, torch.Tensor]]:
     """The parameters of each group, by their first names among the `model`'s values."""
     expect("`optimizer`", optimizer, torch.optim.Optimizer, "an optimizer of torch's")
+    _refuse_wrapper(optimizer)
     names = {id(value): name for name, value in reversed(list(model.items()))}
     for number, group in enumerate(optimizer.param_groups):
         if strangers := [each for each in group["params"] if id(each) not in names]:
@@ -51,6 +54,17 @@ def named_groups(optimizer: torch.optim.Optimizer, model: Mapping[str, Any]) -> 
     return [{names[id(each)]: each for each in group["params"]} for group in optimizer.param_groups]
 
 
+def _refuse_wrapper(optimizer: torch.optim.Optimizer) -> None:
+    """One such as `ZeroRedundancyOptimizer` has an empty `state`, and so would pass for one that has never stepped."""
+    for value in vars(optimizer).values():
+        held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        if any(isinstance(each, torch.optim.Optimizer) and each.state is not optimizer.state for each in held):
+            raise InvalidMapError(
+                f"a {type(optimizer).__name__} keeps its state in another optimizer within it",
+                help="pass that one, if it has all the parameters that this process trains",
+            )
+
+
 def describe_optimizer(
     optimizer: torch.optim.Optimizer, model: Mapping[str, Any]
 ) -> tuple[TrainerState, dict[str, torch.Tensor]]:
@@ -59,7 +73,7 @@ def describe_optimizer(
     for number, (parameters, group) in enumerate(
         zip(named_groups(optimizer, model), optimizer.param_groups, strict=True)
     ):
-        state.groups.append({key: _plain(value) for key, value in group.items() if key not in _NO_SETTINGS})
+        state.groups.append({key: _plain(value) for key, value in group.items() if key not in NOT_SETTINGS})
         for name, parameter in parameters.items():
             values = optimizer.state.get(parameter, {})
             scalars, roles = _split(name, parameter, {"step": group.get("step"), **values} if values else {})
@@ -113,6 +127,7 @@ class OptimizerLoad:
         if strict is not False and (rest := [n for n, each in self._saved.items() if each.roles and n not in live]):
             raise self._mismatch(f"it lacks {some(rest)}. If another optimizer has those, pass strict=False")
         self._settings = list(map(self._group_settings, self._groups, optimizer.param_groups))
+        self._progress = Progress(checkpoint.state.iteration, checkpoint.state.scheduler)
 
         self._states = {each: dict(optimizer.state[each]) for each in optimizer.state}
         self.tensors: dict[str, torch.Tensor] = {}
@@ -159,7 +174,7 @@ class OptimizerLoad:
         """An optimizer makes its state at its first step, so another of its class takes one on a small tensor."""
         kind, small = type(self._optimizer), torch.nn.Parameter(torch.ones(2, 2, device=parameter.device))
         small.grad = torch.ones_like(small)
-        keywords = inspect.signature(kind).parameters.keys() - {*_NO_SETTINGS, *_OF_THE_KERNELS}
+        keywords = inspect.signature(kind).parameters.keys() - {*NOT_SETTINGS, *_OF_THE_KERNELS}
         try:
             probe = kind([small], **{key: value for key, value in settings.items() if key in keywords})
             probe.step()
@@ -176,7 +191,25 @@ class OptimizerLoad:
         fits = isinstance(own, torch.Tensor) and (own.shape, own.dtype) == (parameter.shape, parameter.dtype)
         return own if fits else torch.empty_like(parameter)
 
-    def finish(self) -> None:
+    def _regrouped(self, scheduler: Any) -> Any:
+        """A scheduler's state goes by the position of a group, so it must follow groups that have moved."""
+        if isinstance(scheduler, list):  # the parts of one, as of a `SequentialLR`
+            return list(map(self._regrouped, scheduler))
+        if not isinstance(scheduler, dict):
+            return scheduler
+        count, state = len(self._saved_groups), dict(scheduler)
+        origins = [
+            next((self._saved[name].group for name in group if name in self._saved), min(number, count - 1))
+            for number, group in enumerate(self._groups)
+        ]
+        for key, values in scheduler.items():
+            if key in _BY_GROUP and isinstance(values, list) and len(values) == count:
+                state[key] = [values[origin] for origin in origins]
+            elif key == "_schedulers":
+                state[key] = self._regrouped(values)
+        return state
+
+    def finish(self) -> Progress:
         """The optimizer's own loader knows where a step count belongs, and runs its hooks."""
         state_dict = self._optimizer.state_dict()
         for group, parameters, settings in zip(state_dict["param_groups"], self._groups, self._settings, strict=True):
@@ -187,3 +220,4 @@ class OptimizerLoad:
                 n: state for n, state in zip(group["params"], states, strict=True) if state is not None
             }
         self._optimizer.load_state_dict(state_dict)
+        return self._progress._replace(scheduler=self._regrouped(self._progress.scheduler))

@@ -65,8 +65,9 @@ class DcpStateReader:
                     known.pop()
                 members[owner] = owner, number, group.get("step")
                 continue
-            names = group.get("param_names", group["params"])
-            if not all(isinstance(name, str) for name in names):
+            # `param_names` come second: they are whatever the user gave the optimizer, and a load may reorder them.
+            names = group["params"] if _are_names(group["params"]) else group.get("param_names", group["params"])
+            if not _are_names(names):
                 raise FormatError(
                     "the optimizer's state is keyed by position, and DCP does not keep the order of the parameters",
                     help="save it as `get_state_dict` gives it, or make the optimizer of `model.named_parameters()`",
@@ -81,9 +82,8 @@ class DcpStateReader:
         for name in (name for name in self._entries if name not in self.used and not _OF_A_RANK.search(name)):
             if not isinstance(value := self._read(name), Stored) or not value.shape:
                 values |= self._builder.plain_items({name: self._value(name)}, "")
-        if iteration := next(
-            (name for name in values if _ITERATION.fullmatch(name) and type(values[name]) is int), None
-        ):
+        iterations = (name for name, value in values.items() if _ITERATION.fullmatch(name) and type(value) is int)
+        if iteration := next(iterations, None):
             state.iteration = values.pop(iteration)
         state.others = _nested({self._entries[name]: value for name, value in values.items()})
         keys = (key for key, value in state.others.items() if _SCHEDULER.fullmatch(str(key)) and type(value) is dict)
@@ -105,6 +105,10 @@ class DcpStateReader:
         if isinstance(value := self._read(name), Archive):
             return value.value
         return self._builder.number(value) if small else value
+
+
+def _are_names(values: list[Any]) -> bool:
+    return all(isinstance(value, str) for value in values)
 
 
 def _nested(values: Mapping[NestedKeys, Any]) -> Any:

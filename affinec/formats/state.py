@@ -26,6 +26,9 @@ from affinec.lower.spaces import Reads
 Settings = dict[str, Any]
 """Those of a parameter group, such as `lr`, with no list of its parameters."""
 
+NOT_SETTINGS = ("params", "param_names", "step")
+"""The other keys of a parameter group."""
+
 _SCALARS = ("step", "mu_product", "eta", "mu")
 """What torch's optimizers keep one number of, whatever the parameter's shape."""
 
@@ -109,7 +112,7 @@ class StateBuilder:
         self._forms: dict[int, Mapping[str, tuple[DType, Shape]]] = {}
 
     def add_group(self, group: Mapping[str, Any], archive: Archive | None = None) -> None:
-        settings = {text_of(key): value for key, value in group.items() if key not in ("params", "param_names", "step")}
+        settings = {text_of(key): value for key, value in group.items() if key not in NOT_SETTINGS}
         try:
             self.state.groups.append(self.plain(settings, archive))
         except ValueError as fault:

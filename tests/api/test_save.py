@@ -12,6 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, init_device_mesh
 from transformers import AutoModelForCausalLM
 
@@ -155,6 +156,12 @@ def check_stages_with_optimizers_of_their_own(folder):
     assert not (folder / "never").exists()
 
 
+def check_that_a_state_within_another_optimizer_is_not_missed(folder):
+    optimizer = ZeroRedundancyOptimizer((model := new_model("tied")).parameters(), torch.optim.AdamW)
+    with pytest.raises(affinec.InvalidMapError, match="keeps its state in another optimizer"):
+        affinec.save(model, folder / "never", to="dcp", optimizer=optimizer)
+
+
 def all_checks(folder):
     dense = [({"to": "hf"}, SMALL), ({"to": "dcp", "dtype": "bf16"}, SMALL), ({"to": "zero:dp=3"}, SMALL)]
     check_outputs(folder, "llama", [*dense, ({"to": "hf:block_rows=8,block_columns=8", "quantize": "fp8"}, SMALL)])
@@ -168,6 +175,7 @@ def all_checks(folder):
     for kind, to in (("tied", "dcp"), ("moe", "verl:dp=2"), ("tied", "deepspeed")):
         check_a_run_with_its_optimizer(folder, kind, to)
     check_stages_with_optimizers_of_their_own(folder)
+    check_that_a_state_within_another_optimizer_is_not_missed(folder)
     return True
 
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.optim.lr_scheduler import SequentialLR
 
 import affinec
 from affinec import AffinecError, FormatError, InvalidMapError
@@ -100,6 +101,33 @@ def test_groups_go_by_their_parameters_and_not_by_their_order(tmp_path):
     for each in (first, (model, optimizer)):
         train(*each, [2])
     assert_equal(model.state_dict(), first[0].state_dict())
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_scheduler_follows_groups_that_have_moved(tmp_path, is_nested):
+    def new_run(blank):
+        model = new_model("tied", blank)
+        groups = [{"params": [each], "lr": 0.001 * (1 + n)} for n, each in enumerate(model.parameters())]
+        scheduler = new_scheduler(optimizer := torch.optim.AdamW(groups[::-1] if blank else groups))
+        return model, optimizer, SequentialLR(optimizer, [scheduler], []) if is_nested else scheduler
+
+    first, second = new_run(blank=False), new_run(blank=True)
+    train(*first[:2], range(2), first[2])
+    affinec.save(first[0], tmp_path / "run", "dcp", optimizer=first[1], scheduler=first[2])
+    second[2].load_state_dict(affinec.load_into(tmp_path / "run", second[0], optimizer=second[1]).scheduler)
+    for model, optimizer, scheduler in (first, second):
+        train(model, optimizer, [2, 3], scheduler)
+    assert_equal(second[0].state_dict(), first[0].state_dict())
+
+
+def test_the_keys_of_dcp_outrank_param_names(tmp_path):
+    first = saved_run(tmp_path / "run")
+    weights, state = copy.deepcopy(get_state_dict(*first))
+    state["param_groups"][1]["param_names"] = state["param_groups"][1]["params"][::-1]  # all have one shape
+    dcp_folder(tmp_path / "named", CONFIGS["tied"], {"model": weights, "optim": state})
+    model = new_model("tied", blank=True)
+    affinec.load_into(tmp_path / "named", model, optimizer=(optimizer := two_groups(model)))
+    assert_same_run((model, optimizer), first)
 
 
 def as_torchtitan(tmp_path, kind, release):
