@@ -60,9 +60,17 @@ def _flat(saved: SavedTensor) -> SavedTensor:
     return saved
 
 
+def _configured(model_states: Any, *keys: str) -> Any:
+    """A value of the run's config, or None. Older releases save only the path of a config that was a file."""
+    value = model_states.get("ds_config")
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
 def has_round_robin(model_states: Any) -> bool:
     """It reorders a group's flat tensor, which DeepSpeed's code for universal checkpoints overlooks."""
-    return (model_states.get("ds_config") or {}).get("zero_optimization", {}).get("round_robin_gradients") is True
+    return _configured(model_states, "zero_optimization", "round_robin_gradients") is True
 
 
 def group_numbers(builder: StateBuilder, groups: list[Any], archive: Archive) -> dict[int, int]:
@@ -176,28 +184,20 @@ class Zero(Checkpoint):
             raise FormatError(f"{self.path} was saved without ZeRO, and affinec reads the state of stages 1 to 3")
         builder = StateBuilder("deepspeed", self.files, self.forms)
         with self._opened(self._model_states) as archive:
-            state, saved = builder.state, archive.value
-            state.iteration = counts([saved["global_steps"]])[0]
-            others = {key: value for key, value in saved.items() if not _DEEPSPEEDS_OWN.fullmatch(str(key))}
-            state.others = builder.plain_items(
-                {k: value for k, value in others.items() if value is not None}, "", archive
-            )
-            if saved.get("lr_scheduler") is not None:
-                state.scheduler = builder.plain_items(saved["lr_scheduler"], "the scheduler's ", archive)
-                if (
-                    "last_batch_iteration" in state.scheduler
-                ):  # DeepSpeed's own schedulers count from -1, torch's from 0
-                    state.scheduler.setdefault("last_epoch", state.scheduler["last_batch_iteration"] + 1)
+            _read_progress(builder, archive)
             self._read_optimizer(builder)
-            config = saved.get("ds_config") or {}
-            if config.get("fp16", {}).get("enabled") is True:
-                state.lost["the loss scale"] = "it starts from the config's"
-            if not self._stage_3 and has_round_robin(saved):
-                state.lost["`round_robin_gradients`"] = "turn it off, or the universal loader misplaces the weights"
-            if config.get("optimizer", {}).get("params", {}).get("adam_w_mode") is False:
-                state.groups = [group | {"decoupled_weight_decay": False} for group in state.groups]
+            self._read_config(builder.state, archive.value)
         self.take_back(["optimizer", "lr_scheduler"])
-        return state
+        return builder.state
+
+    def _read_config(self, state: TrainerState, model_states: Any) -> None:
+        if _configured(model_states, "fp16", "enabled") is True:
+            state.lost["the loss scale"] = "it starts from the config's"
+        if not self._stage_3 and has_round_robin(model_states):
+            state.lost["`round_robin_gradients`"] = "turn it off, or the universal loader misplaces the weights"
+        is_adam = text_of(_configured(model_states, "optimizer", "type") or "").lower() == "adam"  # AdamW has one mode
+        if is_adam and _configured(model_states, "optimizer", "params", "adam_w_mode") is False:
+            state.groups = [group | {"decoupled_weight_decay": False} for group in state.groups]
 
     def _read_optimizer(self, builder: StateBuilder) -> None:
         by_rank: list[list[dict[str, Any]]] = []  # for each flat tensor, its numbers and its partitions
@@ -312,6 +312,18 @@ class Zero(Checkpoint):
         numel, part = math.prod(shape), ceildiv(math.prod(shape), len(addresses))
         lengths = np.clip(numel - part * np.arange(len(addresses)), 0, part) * dtype.size
         return Stored(dtype, shape, self.chunked.add_runs(ByteRuns.of(addresses, lengths)), self.path)
+
+
+def _read_progress(builder: StateBuilder, model_states: Archive) -> None:
+    """The iteration, the scheduler, and the counters and client state beside them."""
+    state, saved = builder.state, model_states.value
+    state.iteration = counts([saved["global_steps"]])[0]
+    others = {key: each for key, each in saved.items() if each is not None and not _DEEPSPEEDS_OWN.fullmatch(str(key))}
+    state.others = builder.plain_items(others, "", model_states)
+    if saved.get("lr_scheduler") is not None:
+        state.scheduler = builder.plain_items(saved["lr_scheduler"], "the scheduler's ", model_states)
+        if "last_batch_iteration" in state.scheduler:  # DeepSpeed's own schedulers count from -1, torch's from 0
+            state.scheduler.setdefault("last_epoch", state.scheduler["last_batch_iteration"] + 1)
 
 
 def _flat_state(builder: StateBuilder, saved: dict[str, Any], archive: Archive) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from affinec.geometry.columns import ints
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 
-_FOLDER, _GROUPS, _TRACKER = "zero", "zero/optimizer_state.pt", "latest_universal"
+_FOLDER, _GROUPS, LATEST_UNIVERSAL = "zero", "zero/optimizer_state.pt", "latest_universal"
 _MASTER = "fp32"
 
 _VERSION = "0.20.3"
@@ -131,7 +131,7 @@ class UniversalOutput(Output):
         stage_3 = {"state": {0: {"step": step}}, "param_groups": [common]}
         state = {"ds_version": _VERSION, "param_groups": groups, "optimizer_state_dict": stage_3}
         # So the output is both a folder to load from, and a step within such a folder.
-        return steps | {_GROUPS: ArchiveWriter().whole(state), _TRACKER: b"."}
+        return steps | {_GROUPS: ArchiveWriter().whole(state), LATEST_UNIVERSAL: b"."}
 
 
 def _check_one_step(trained: Mapping[str, ParameterState]) -> None:
@@ -161,8 +161,8 @@ class Universal(Zero):
 
     @staticmethod
     def trainer_files(names: Sequence[str]) -> list[str]:
-        found = [name for name in names if name.endswith(MODEL_STATES) or name in (_FOLDER, _TRACKER)]
-        return found if _FOLDER in names else []
+        model_states = [name for name in names if name.endswith(MODEL_STATES)]
+        return [*model_states, _FOLDER, LATEST_UNIVERSAL] if model_states and _FOLDER in names else []
 
     def _is_stage_3(self, names: list[str]) -> bool:
         return MODEL_STATES not in names

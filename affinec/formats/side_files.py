@@ -42,14 +42,8 @@ _USUAL_FILES = (
 )
 
 _TRAINER_FILES = (
-    *(
-        "trainer_state.json",
-        "latest",
-        "latest_universal",
-        "latest_checkpointed_iteration.txt",
-        "metadata.json",
-        "run_config.yaml",
-    ),
+    *("trainer_state.json", "metadata.json", "run_config.yaml"),
+    *("latest", "latest_universal", "latest_checkpointed_iteration.txt"),
     *("random_states_*", "events.out.*", "*.log", "*.out", "*.jsonl", "*.shard", "*.old"),
 )
 """In a model's folder every file travels, but for these, weights, and code that the model does not use."""

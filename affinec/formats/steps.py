@@ -16,7 +16,7 @@ from affinec.files.model_config import ADAPTER_CONFIG, CONFIG
 from affinec.files.text import read_json, read_text
 from affinec.formats.dcp_output import METADATA
 from affinec.formats.deepspeed import Zero
-from affinec.formats.deepspeed_universal import Universal
+from affinec.formats.deepspeed_universal import LATEST_UNIVERSAL, Universal
 from affinec.formats.file_names import has_own_name, is_training_state, is_weights
 from affinec.formats.inputs import choices_error, inside
 from affinec.formats.lightning import SUFFIX, latest_saves
@@ -206,10 +206,7 @@ def _steps_after(step: Path, folder: Path) -> list[Path]:
 
 def _tracked_step(folder: Path) -> Path | None:
     """The step that the trainer recorded as its last whole one."""
-    tracker = next(
-        (folder / name for name in (_ITERATION, _LATEST, f"{_LATEST}_universal") if os.path.lexists(folder / name)),
-        None,
-    )
+    tracker = next(filter(os.path.lexists, (folder / name for name in (_ITERATION, _LATEST, LATEST_UNIVERSAL))), None)
     if tracker is None or tracker.is_dir():  # a link, as some trainers keep
         return tracker
     if text := tracker.is_file() and read_text(tracker, FormatError).strip():

@@ -316,6 +316,28 @@ def test_force_leaves_nothing_of_the_earlier_run(tmp_path, experts, old, new):
     assert out == fresh
 
 
+def test_force_keeps_a_folder_of_the_user_s_that_is_called_zero(tmp_path, experts):
+    (notes := tmp_path / "out/zero/notes.txt").parent.mkdir(parents=True)
+    notes.write_text("mine")
+    affinec.convert(experts[0], tmp_path / "out", "deepspeed", optimizer=True, force=True)
+    assert notes.read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("config", "is_coupled"),
+    [
+        ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, True),
+        ({"optimizer": {"type": "AdamW", "params": {"adam_w_mode": False}}}, False),
+        ("ds_config.json", False),
+    ],
+)
+def test_deepspeed_s_config_says_how_weights_decay(tmp_path, experts, config, is_coupled):
+    affinec.convert(experts[0], tmp_path / "run", "deepspeed", optimizer=True)
+    path = tmp_path / "run/mp_rank_00_model_states.pt"
+    torch.save(torch.load(path) | {"ds_config": config}, path)
+    assert open_checkpoint(tmp_path / "run").read_state().groups[0]["decoupled_weight_decay"] != is_coupled
+
+
 def test_zero_needs_one_step_count(tmp_path, experts):
     weights, state = copy.deepcopy(get_state_dict(*experts[1]))
     state["state"]["model.norm.weight"]["step"] += 1

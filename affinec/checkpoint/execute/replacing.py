@@ -31,9 +31,8 @@ def fates_in(folder: Path, new: Collection[str]) -> dict[str, Fate]:
     # A loader would mix these with the new files.
     misleading = superseded(names, new) | {ADAPTER_CONFIG} | ({CONFIG} if ADAPTER_FILE in new else set())
     fates = dict.fromkeys(misleading.difference(new), Fate.SET_ASIDE)
-    if weights := _own_weights(folder) | _of_the_same_trainer(
-        folder, new
-    ):  # with none beside it, even a `config.json` is the user's own
+    weights = _own_weights(folder) | _of_the_same_trainer(folder, new)
+    if weights:  # with none beside it, even a `config.json` is the user's own
         replaced = (name for name in new if is_weights(name) or is_model_file(name) or is_model_file(Path(name).name))
         fates |= dict.fromkeys([*weights, *replaced, HEADER_METADATA], Fate.DELETED)
     return fates
