@@ -97,6 +97,9 @@ def request_of(
         raise OptionError(f"{option('optimizer')} is for the formats {formats}, with no {option('quantize')}")
 
     layout, cast = without_dtype(preset)
+    # Megatron's files are the same for any `ep`, but for one bit: whether its experts have an optimizer of their own.
+    ep = layout.options.get("ep") if optimizer else None
+    layout = replace(layout, options={key: value for key, value in layout.options.items() if key != "ep" or not ep})
     part_bytes = PART_BYTES if max_file_size is None else bytes_of(max_file_size)
     choices = choices._replace(
         dtype=cast,
@@ -104,7 +107,7 @@ def request_of(
         ignore=patterns("ignore", choices.ignore),
         to_safetensors=names in Safetensors.outputs,
     )
-    options = OutputOptions(names, part_bytes, to and str(preset))
+    options = OutputOptions(names, part_bytes, to and str(preset), expert_parallel=None if ep is None else ep != 1)
     return conversion.Request(None if to is None else replace(layout, as_typed=to), choices, options)
 
 

@@ -51,6 +51,7 @@ class OutputOptions(NamedTuple):
     header_metadata: Mapping[str, str] = {}  # of the input
     unpublished: Mapping[str, SmallTensor] = {}  # those of the input: see `Checkpoint`
     state: TrainerState | None = None  # if it is to be written. The layout then has its buffers, named by `with_role`
+    expert_parallel: bool | None = None  # whether the Megatron run that resumes has it, if the user says
 
 
 class OutputFile(NamedTuple):

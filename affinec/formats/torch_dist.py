@@ -6,6 +6,8 @@ experts are stacked on a first axis, and where all layers are alike, so are the 
     buffer of the preset                              entry of the checkpoint
     decoder.layers.3.mlp.linear_fc1.weight            decoder.layers.mlp.linear_fc1.weight[3]
     decoder.layers.3.mlp.experts.linear_fc1.weight5   decoder.layers.mlp.experts.experts.linear_fc1.weight[3, 5]
+
+A `fully_reshardable` optimizer has each entry again for each role, as in `optimizer.state.exp_avg.decoder.layers...`.
 """
 
 import itertools
@@ -15,22 +17,30 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from affinec.errors import FormatError, TransferError, option
+import numpy as np
+
+from affinec.errors import FormatError, TransferError, option, some
 from affinec.formats.archive_output import value_archive
 from affinec.formats.archives import Archive
-from affinec.formats.dcp import DistributedCheckpoint
+from affinec.formats.base import SmallTensor
+from affinec.formats.dcp import DistributedCheckpoint, SavedChunk
 from affinec.formats.dcp_output import DcpEntry, DcpOutput
 from affinec.formats.inputs import Stored
+from affinec.formats.megatron_buckets import BUCKET, MASTER, BucketReader, as_f32
 from affinec.formats.megatron_names import EMBEDDING, EXTRA_STATE, LAYER, by_layer, engine_names, norm_names
 from affinec.formats.megatron_records import OWN_ARGUMENTS, RUN_CONFIG, run_settings, training_arguments
+from affinec.formats.megatron_state import common_state, fit_to_megatron, has_expert_optimizer, read_run
 from affinec.formats.pickles import reading
+from affinec.formats.state import StateBuilder, TrainerState, check_elementwise, not_elementwise, with_role
 from affinec.formats.torch_save import MAX_ENTRIES
 from affinec.formats.trainer_state import NOT_THE_MODEL, KeyPath
 from affinec.ir.dtypes import DType
-from affinec.ir.layout import Shape
+from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.presets.megatron_settings import EMBEDDING_ROWS, RunSettings
 from affinec.layouts.presets.preset import Preset
 
@@ -42,6 +52,12 @@ _LAYERS, _EXPERTS = "decoder.layers.", "mlp.experts.experts."
 _EXPERT_BUFFER = re.compile(r"mlp\.experts\.(linear_fc\d\.[a-z]+)(\d+)")
 _WEIGHT_OF_MODULE = re.compile(r"(.*(?:linear_fc\d|qkv|proj|norm)\.)weight")
 _TRAINING = re.compile(r"(chained_\d+\.)?(optimizer|rng_state|rerun_state_machine)")
+_OPTIMIZER = re.compile(r"(chained_\d+\.)?optimizer\.")
+_NAMED_STATE = re.compile(_OPTIMIZER.pattern + r"state\.(?P<role>\w+)\.(?P<entry>.+)")
+_RANKS_OPTIMIZER = re.compile(_OPTIMIZER.pattern + r"distributed\.dp_group_idx_\d+\.optimizer/shard_0_1")
+
+_MASTER_TOLERANCE = 0.25
+"""A weight may have been kept in 8 bits, or be a step behind its master."""
 
 _GATE, _UP = "_w", "_v"
 """With `singleton_local_shards` the halves of `linear_fc1` are entries of their own, whose names end so."""
@@ -49,13 +65,48 @@ _GATE, _UP = "_w", "_v"
 
 class TorchDistOutput(DcpOutput):
     stacks_layers = True  # if all are alike
-    takes_state = False
+
+    @classmethod
+    def with_state(cls, layout: LayoutIR, state: TrainerState) -> LayoutIR:
+        """Weights in f32 are their own masters. Any others get a second buffer, so that a cast rounds no master."""
+        fit_to_megatron(state, {buffer.name: buffer.shapes[0] for buffer in layout.buffers})
+        rounded = (b for b in layout.buffers if b.name in state.parameters and b.dtype != DType.f32)
+        masters = (buffer._replace(name=with_role(buffer.name, MASTER), dtype=DType.f32) for buffer in rounded)
+        return replace(layout, buffers=(*layout.buffers, *masters))
 
     def arrange(self) -> dict[str, DcpEntry]:
+        state = self.options.state
+        roles = {name: [*each.roles, MASTER] for name, each in state.parameters.items()} if state else {}
+        of_roles = {with_role(name, role) for name in roles for role in roles[name]}
+        self._weights = self._arrange_weights([name for name in self.forms if name not in of_roles])
+        entries, trained = dict(self._weights), {self._weights[name].names for name in roles}
+        if frozen := [name for name, entry in entries.items() if entry.names in trained and name not in roles]:
+            message = f"the optimizer has no state for {some(frozen)}, and has for others that are stacked with them"
+            raise FormatError(message, help=f"use {option('to', 'torch_dist_by_layer')}")
+        for name, role in ((weight, role) for weight in roles for role in roles[weight]):
+            buffer, entry = with_role(name, role), self._weights[name]
+            names = tuple(f"{start}.{role}.{each}" for start in self._state_starts(name) for each in entry.names)
+            if buffer not in self.forms:
+                buffer, names = name, entry.names + names
+            entries[buffer] = entry._replace(names=names)
+        return entries
+
+    @cached_property
+    def _has_expert_optimizer(self) -> bool:
+        state = self.options.state
+        has_experts = any(".mlp.experts." in name for name in self.forms)
+        return state is not None and has_experts and has_expert_optimizer(state, self.options.expert_parallel)
+
+    def _state_starts(self, name: str) -> list[str]:
+        """Of two optimizers each has a prefix too, unless the loader passes on `chained_optim_avoid_prefix`."""
+        chained = f"chained_{int('.mlp.experts.' in name)}.optimizer.state"
+        return ["optimizer.state", chained] if self._has_expert_optimizer else ["optimizer.state"]
+
+    def _arrange_weights(self, weights: list[str]) -> dict[str, DcpEntry]:
         if EMBEDDING not in self.forms:
             message = f"layout `{self.layout.name}` has no `{EMBEDDING}`, so it is no model of Megatron's"
             raise TransferError(message, help=f"use {option('to', self.options.file_names)}")
-        buffers = {new: old for old, new in engine_names(self.forms).items()}
+        buffers = {new: old for old, new in engine_names(weights).items()}
         layers = by_layer(buffers)
         decoder = [layer for layer in layers if layer.startswith(_LAYERS)]
         forms = {frozenset((rest, self.forms[buffers[layer + rest]]) for rest in layers[layer]) for layer in decoder}
@@ -72,7 +123,7 @@ class TorchDistOutput(DcpOutput):
     def objects(self) -> dict[str, Any]:
         """Megatron asks for the extra state of every linear layer, and Transformer Engine for that of some more."""
         objects: dict[str, Any] = {}
-        for names, index, stack in self.entries.values():
+        for names, index, stack in self._weights.values():
             shard = f"{EXTRA_STATE}/shard_{'.'.join(map(str, index or [0]))}_{'.'.join(map(str, stack or [1]))}"
             for module in (match[1] for name in names if (match := _WEIGHT_OF_MODULE.fullmatch(name))):
                 objects[module + shard] = objects[module.replace(".linear_proj.", ".core_attention.") + shard] = [None]
@@ -82,8 +133,13 @@ class TorchDistOutput(DcpOutput):
         backends = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
         backends |= {"common_backend": "torch", "common_backend_version": 1}
         # Megatron-LM takes no version for 0, whose rows are in another order.
-        common = {"checkpoint_version": 3.0, OWN_ARGUMENTS: self._arguments()}
+        common: dict[str, Any] = {"checkpoint_version": 3.0, OWN_ARGUMENTS: self._arguments()}
+        if state := self.options.state:
+            common |= common_state(state, self._has_expert_optimizer, self._arguments())
         return {COMMON: value_archive(common), **super().index_files(left_out), BACKENDS: json.dumps(backends).encode()}
+
+    def small_tensors(self) -> dict[str, SmallTensor]:
+        return {}  # the groups have the step count
 
     def _arguments(self) -> dict[str, object]:
         """What a run would record of the preset's padding and order of rows. A spec says neither."""
@@ -133,6 +189,7 @@ class TorchDist(DistributedCheckpoint):
 
     def choose(self, paths: dict[str, KeyPath]) -> dict[str, str]:
         self._slices: dict[str, tuple[str, Shape]] = {}  # by buffer: an entry, and an index along its first axes
+        self._masters: dict[str, Stored] = {}  # they stand for the weights once the optimizer's state is read
         start = next((start for start in ("", "module.", "model.") if start + EMBEDDING in paths), None)
         if start is None or not self.finds_model:
             return super().choose(paths)
@@ -147,14 +204,78 @@ class TorchDist(DistributedCheckpoint):
     def _settings(self, embedding: str) -> RunSettings:
         rows = math.prod(self.form(embedding)[1][:1])
         seen = {EMBEDDING_ROWS: rows, "tensor_model_parallel_size": len(self.boxes(embedding))}
-        common = None
+        is_file = (self.folder / COMMON).exists()
+        with reading(self.folder / COMMON if is_file else f"`{COMMON_STATE}` in {self.folder}", "Megatron"):
+            arguments = training_arguments(self._common()[0])
+        return run_settings(self.folder, arguments, seen)
+
+    def _common(self) -> tuple[Any, Archive | None]:
+        """What is the same on all ranks."""
         if (self.folder / COMMON).exists():
-            with reading(self.folder / COMMON, "Megatron"):
-                common = training_arguments(Archive(self.files.add(self.folder / COMMON)).value)
-        elif self.has_object(COMMON_STATE):
-            with reading(f"`{COMMON_STATE}` in {self.folder}", "Megatron"):
-                common = training_arguments(self.value(COMMON_STATE)[0])
-        return run_settings(self.folder, common or {}, seen)
+            return (archive := Archive(self.files.add(self.folder / COMMON))).value, archive
+        if self.has_object(COMMON_STATE):
+            return (archive := Archive(*self._place(COMMON_STATE, None))).value[0], archive
+        return {}, None
+
+    def read_state(self) -> TrainerState | None:
+        if not self._slices:
+            return super().read_state()
+        builder = StateBuilder("torch_dist", self.files, self.forms)
+        with reading(f"the optimizer's state in {self.folder}", "Megatron"):
+            if buckets := list(filter(None, map(BUCKET.fullmatch, self._tensors))):
+                roles = BucketReader(self, self._chunks_by_buffer()).read(buckets)
+            elif not (roles := self._named_state()):
+                return None
+            masters = {name: each.pop(MASTER) for name, each in roles.items() if MASTER in each}
+            self._check_masters(masters)
+            optimizers = [self.value(name) for name in self._keys if _RANKS_OPTIMIZER.fullmatch(name)]
+            read_run(builder, *self._common(), optimizers, roles)
+        self._masters = masters
+        self.take_back(name for name in self._keys if _OPTIMIZER.match(name) or name == COMMON_STATE)
+        return builder.state
+
+    def _named_state(self) -> dict[str, dict[str, Stored]]:
+        """By buffer and by role."""
+        entries: dict[str, dict[str, str]] = {}
+        for match in filter(None, map(_NAMED_STATE.fullmatch, self._tensors)):
+            if match["entry"] not in self._tensors:
+                raise FormatError(f"the optimizer does not match the model: it has `{match[0]}`, of no weight")
+            entries.setdefault(match["entry"], {})[match["role"].replace("fp32_param", MASTER)] = match[0]
+            if (found := self.form(match[0]))[1] != (wanted := self.form(match["entry"])[1]):
+                raise not_elementwise(match["entry"], match["role"], f"{list(found[1])} for a weight of {list(wanted)}")
+        return {
+            name: {role: self._slice(each, index) for role, each in entries[entry].items()}
+            for name, (entry, index) in self._slices.items()
+            if entry in entries
+        }
+
+    def _check_masters(self, masters: Mapping[str, Stored]) -> None:
+        """Megatron-Core 0.16 saves a `fully_reshardable` state from the wrong place after a bucket that is padded."""
+        weights = self.buffers(0)
+        for name, master in masters.items():
+            check_elementwise(name, MASTER, master.dtype, master.shape, weights[name].shape)
+            ours, theirs = (self._last_values(each) for each in (master, weights[name]))
+            if np.abs(ours - theirs).sum() > _MASTER_TOLERANCE * np.abs(theirs).sum() + len(ours) * 1e-4:
+                raise FormatError(
+                    f"the optimizer does not match the model: its master weights of `{name}` are other values",
+                    help="Megatron-Core 0.16 shifts a fully_reshardable state that has padded buckets as it saves it. "
+                    f"Use a step in its default format; without {option('optimizer')}, the weights are taken alone",
+                )
+
+    def _last_values(self, stored: Stored) -> np.ndarray:
+        count = min(numel := math.prod(stored.shape), 64)
+        last = stored._replace(shape=(count,), address=stored.address + (numel - count) * stored.dtype.size)
+        return as_f32(self.read_small(last).data, stored.dtype)
+
+    def _chunks_by_buffer(self) -> dict[str, list[SavedChunk]]:
+        """Without the axes along which layers and experts are stacked."""
+        names = {place: name for name, place in self._slices.items()}
+        found: dict[str, list[SavedChunk]] = {}
+        for entry, depth in {entry: len(index) for entry, index in names}.items():
+            for origin, chunk in self._both_halves(entry) if entry.endswith(_GATE) else self.chunks(entry):
+                within = chunk._replace(shape=chunk.shape[depth:], strides=chunk.strides[depth:])
+                found.setdefault(names[entry, origin[:depth]], []).append((origin[depth:], within))
+        return found
 
     def _unstacked(self, name: str, entry: str) -> dict[str, tuple[str, Shape]]:
         """The buffers that one entry holds."""
@@ -177,7 +298,7 @@ class TorchDist(DistributedCheckpoint):
     def buffers(self, rank: int) -> dict[str, Stored]:
         if not self._slices or rank:
             return super().buffers(rank)
-        return {name: self._slice(entry, index) for name, (entry, index) in self._slices.items()}
+        return {name: self._slice(entry, index) for name, (entry, index) in self._slices.items()} | self._masters
 
     def _slice(self, entry: str, index: Shape) -> Stored:
         whole = self._gate_and_up(entry) if entry.endswith(_GATE) else self.stored(entry)
@@ -188,8 +309,12 @@ class TorchDist(DistributedCheckpoint):
         return whole._replace(shape=shape, address=address)
 
     def _gate_and_up(self, gate: str) -> Stored:
+        chunks, (dtype, shape) = self._both_halves(gate), self.form(gate)
+        return self.joined(gate, dtype, (2 * shape[0], *shape[1:]), chunks)
+
+    def _both_halves(self, gate: str) -> list[SavedChunk]:
         up, (dtype, shape) = gate.removesuffix(_GATE) + _UP, self.form(gate)
         if not shape or self.form(up) != (dtype, shape):
             raise FormatError(f"`{gate}` and `{up}` in {self.metadata} are not two halves")
         later = [(tuple(at + shape[0] for at in origin[:1]) + origin[1:], part) for origin, part in self.chunks(up)]
-        return self.joined(gate, dtype, (2 * shape[0], *shape[1:]), self.chunks(gate) + later)
+        return self.chunks(gate) + later

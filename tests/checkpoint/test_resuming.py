@@ -449,3 +449,36 @@ def test_frozen_parameters(tmp_path, capsys):
     assert saved["param_groups"][0]["param_names"] == [name for name, _ in new_model("tied").named_parameters()]
     assert list(saved["state"]) == list(range(1, 19))
     assert "any frozen parameter among `model.embed_tokens.weight`, `model.norm.weight`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("kind", "to"), [("tied", "torch_dist"), ("moe", "torch_dist_by_layer:ep=2")])
+def test_a_run_comes_back_from_megatrons_format(tmp_path, kind, to):
+    """tests/frameworks/test_resuming_megatron.py has Megatron itself on either side."""
+    first = saved_run(tmp_path / "run", kind)
+    affinec.convert(tmp_path / "run", tmp_path / "new", to, optimizer=True)
+    assert (0 in torch.load(tmp_path / "new/common.pt")["optimizer"]) == ("ep=2" in to)
+    optimizer = two_groups(model := new_model(kind, blank=True), lr=5.0)
+    assert affinec.load_into(tmp_path / "new", model, optimizer=optimizer).iteration == 2
+    for each in (first, (model, optimizer)):
+        train(*each, [2])
+    assert_equal(model.state_dict(), first[0].state_dict())
+
+
+def with_a_group_for_the_embedding(model):
+    embedding, *others = model.parameters()
+    return torch.optim.AdamW([{"params": [embedding], "lr": 0.5}, {"params": others}])
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "words"),
+    [
+        (OPTIMIZERS["momentum"], "optimizer is Adam"),
+        (lambda model: two_groups(model, torch.optim.Adam), "decays weights as Adam does"),
+        (with_a_group_for_the_embedding, "one group for all matrices"),
+    ],
+)
+def test_what_megatrons_optimizer_cannot_go_on_with_is_refused(tmp_path, make_optimizer, words):
+    saved_run(tmp_path / "run", "tied", make_optimizer)
+    with pytest.raises(FormatError, match=words):
+        affinec.convert(tmp_path / "run", tmp_path / "new", "torch_dist", optimizer=True)
+    assert not (tmp_path / "new").exists()

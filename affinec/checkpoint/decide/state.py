@@ -21,7 +21,7 @@ from affinec.formats.base import Checkpoint
 from affinec.formats.registry import outputs
 from affinec.formats.state import ParameterState, TrainerState, described, with_role
 from affinec.geometry.columns import ints
-from affinec.ir.layout import LayoutIR
+from affinec.ir.layout import LOCAL, Buffer, LayoutIR, Part, Pieces, Tensor
 
 Parameters = Mapping[str, ParameterState]
 Contents = Mapping[str, Collection[str]]
@@ -33,10 +33,12 @@ def state_output(weights: Weights, target: LayoutIR, format: str) -> tuple[Layou
     state, output, contents = weights.checkpoint.state, outputs()[format], dict[str, dict[str, None]]()
     if state is None:
         return weights.layout, target, None
+    is_same_format = format.startswith(state.trainer)  # or a variant of it
+    layout, target = keeping_padding(weights.layout, target) if is_same_format else (weights.layout, target)
     target = in_model_order(weights, target) if output.needs_order else target
     for buffer in target.buffers:
         contents.setdefault(buffer.name, {}).update(dict.fromkeys(part.tensor for part in buffer.parts))
-    source, parameters = carry_state(weights.checkpoint, weights.layout, contents, tied_buffers(weights, target))
+    source, parameters = carry_state(weights.checkpoint, layout, contents, tied_buffers(weights, target))
     steps = (int(each.scalars["step"]) for each in parameters.values() if "step" in each.scalars)
     carried = replace(state, parameters=parameters, addresses={}, lost=dict(state.lost))
     carried.lost["each rank's RNG and place in the data"] = "they start as in a new run"
@@ -44,12 +46,32 @@ def state_output(weights: Weights, target: LayoutIR, format: str) -> tuple[Layou
         carried.iteration = max(steps, default=0)
     if state.scheduler is None:
         carried.lost["a scheduler"] = "the input has none, so one starts from its first step"
-    if state.others and state.trainer != format:
+    if state.others and not is_same_format:
         carried.lost[some(list(map(str, state.others)))], carried.others = (
             f"`{format}` has no place for such values",
             {},
         )
     return source, output.with_state(with_roles(target, parameters), carried), carried
+
+
+def keeping_padding(source: LayoutIR, target: LayoutIR) -> tuple[LayoutIR, LayoutIR]:
+    """Makes a tensor of the padding of whole buffers. Megatron trains the rows that pad its vocabulary."""
+    dtypes = {buffer.name: buffer.dtype for buffer in target.buffers} if source.size == target.size == 1 else {}
+    tensors, filled = dict[str, Tensor](), dict[str, Buffer]()
+    for buffer in (buffer for buffer in source.buffers if buffer.name in dtypes):
+        if padding := buffer.padding:
+            tensor = Tensor(f"the padding of {buffer.name}", buffer.dtype, buffer.shapes[0])
+            part = Part(tensor.name, Pieces(padding.variant, padding.blocks.only(LOCAL, LOCAL)))
+            tensors[tensor.name], filled[buffer.name] = (
+                tensor,
+                buffer._replace(parts=(*buffer.parts, part), padding=None),
+            )
+
+    def with_filled(layout: LayoutIR) -> LayoutIR:
+        buffers = (filled[b.name]._replace(dtype=b.dtype) if b.name in filled else b for b in layout.buffers)
+        return replace(layout, tensors={**layout.tensors, **tensors}, buffers=tuple(buffers))
+
+    return with_filled(source), with_filled(target)
 
 
 def carry_state(
