@@ -41,7 +41,7 @@ def body(scheme: str | None) -> str:
 
 
 def program_for(source: str | None, target: str | None, tensors: int) -> affinec.Program:
-    lines = [f'for i in range({tensors}) {{ tensor "w{{i}}" : bf16{list(SHAPE)} }}']
+    lines = [f'for i in range({tensors}) {{ tensor "layer{{i}}" : bf16{list(SHAPE)} }}']
     for process, (name, scheme) in enumerate([("train", source), ("serve", target)]):
         lines.append(f'layout {name} on mesh(r = 1) at {process} {{ for t in tensors("*") {{\n{body(scheme)}\n}} }}')
     return affinec.compile(affinec.parse("\n".join([*lines, "reshard train -> serve"])))
