@@ -23,6 +23,9 @@ _UNUSED_IN_ITS_FILES = (
 _BY_TOKEN = re.compile(r"(^|\.)(embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head)\.weight$")
 """The usual names of the tensors that have a row for each token."""
 
+_LAYER = re.compile(r"((model|language_model|transformer|decoder|gpt_neox)\.)*(layers|h)\.\d+(?=\.)")
+"""The usual start of the names in one layer of the language model."""
+
 
 def check_config(server: str, facts: ModelFacts, trainer: Config) -> None:
     if found := differences(trainer, facts.config, "trainer", "server"):
@@ -51,6 +54,8 @@ def check_tensors(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor],
             raise _another_model(server, f"`{name}` has the shape {list(tensor.shape)}, and {room}")
         if tensor.numel and not count:
             skipped.append(name)
+    if layers := _surplus_layers(skipped, tensors):
+        raise _another_model(server, f"it has fewer layers, and no place for {some(layers)}")
     if lacking := _lacking_in_served_modules(skipped, tensors):
         help = _UNUSED_IN_ITS_FILES if all(name in facts.shapes for name in lacking) else _SAME_MODEL
         raise _another_model(server, f"it has no place for {some(lacking)}", help)
@@ -75,7 +80,8 @@ def _explained(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor], re
     """A loader's own error is often a bare assertion, so the sizes are put in its place where they are known."""
     if not refusal.tensor:
         frozen = ". If a weight is frozen, name it and all its tensors in ignore=" if "fills" in refusal.reason else ""
-        return _another_model(server, refusal.reason, _SAME_MODEL + frozen)
+        tied = ". If the trainer ties its head, the server must too" if "lm_head" in refusal.reason else ""
+        return _another_model(server, refusal.reason, _SAME_MODEL + tied + frozen)
     if refusal.surplus:
         return InvalidMapError(
             f"{server} has no place for the trainer's `{refusal.tensor}`, and the other tensors fill its model",
@@ -92,6 +98,14 @@ def _explained(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor], re
     if (served := list(facts.shapes.get(name, shape))) != shape:
         return _another_model(server, f"`{name}` has the shape {shape}, and {served} in the server's files")
     return _another_model(server, f"its loader refuses `{name}` of the shape {shape}: {refusal.reason}")
+
+
+def _surplus_layers(skipped: Sequence[str], tensors: Mapping[str, Tensor]) -> list[str]:
+    """The layers that a loader skips whole. One that predicts further tokens has an `eh_proj`, and is not needed."""
+    layer_of = {name: found[0] for name in tensors if (found := _LAYER.match(name))}
+    unused = set(skipped)
+    accounted_for = {layer for name, layer in layer_of.items() if name not in unused or ".eh_proj." in name}
+    return [layer for layer in dict.fromkeys(layer_of.values()) if layer not in accounted_for]
 
 
 def _lacking_in_served_modules(skipped: Sequence[str], tensors: Mapping[str, Tensor]) -> list[str]:

@@ -25,7 +25,7 @@ def _number_in(version: str) -> int:
 class Director:
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
-        self._count = 0  # of the runs. It jumps to any higher version that a server has or a run is given
+        self._count = 0  # of the runs. It jumps to any higher version that a server has or gets
         self._last_version: str | None = None
         self._told: set[str] = set()  # the notes that the user has been warned of
         self._program_for: list[list[list[str]]] = []  # the needs of the servers whose program the trainers have
@@ -71,6 +71,7 @@ class Director:
                 update = self._update(added, version or f"{self._last_version.removesuffix('+')}+", {})
                 if error := update.fault or next(iter(update.lost.values()), None):
                     raise error
+                self._count = max(self._count, _number_in(version or ""))
         except BaseException:
             for server in added:
                 self.fleet.remove(server)
@@ -103,7 +104,8 @@ class Director:
         if not update.updated:
             causes = "".join(f"\n{cause}" for cause in self._lost.values())
             left = "no server is left" if not self.fleet.servers else "none of these servers is left"
-            raise TransferError(f"{left}{causes}", help="start one, and pass it to `add`")
+            cure = next((help for error in update.lost.values() if (help := getattr(error, "help", ""))), "start one")
+            raise TransferError(f"{left}{causes}", help=f"{cure}. Then pass it to `add`")
         servers = {name: astuple(update.updated[name]) for name in names if name in update.updated}
         return {"version": version, "servers": servers, "phases": self._clock.phases}
 

@@ -200,8 +200,8 @@ class Sync:
         began = time.perf_counter()
         with self._in_use():
             self._check_threads()
-            names = self._begin_run(servers, options)
-            return self._run(began, names, version, options | {"verify": bool(verify)})
+            options["verify"] = verify
+            return self._run(began, self._begin_run(servers, options), version, options)
 
     def start(
         self, verify: bool = False, *, version: object = None, servers: Sequence[Any] | None = None, **options: Any
@@ -209,10 +209,11 @@ class Sync:
         """Like `run`, on a thread of the sync's. It returns once the weights are copied to host memory."""
         began = time.perf_counter()
         with self._in_use():
+            options["verify"] = verify
             names = self._begin_run(servers, options)
             with self._together():
                 self._take_snapshot()
-            run = partial(self._run, began, names, version, options | {"verify": bool(verify)})
+            run = partial(self._run, began, names, version, options)
             # The thread is no daemon, so a process that exits finishes its run first.
             handle = self._started = SyncHandle(in_thread(run, "sync", daemon=False), self)
             if any(client and client.runs_with_its_user for client in map(self._trainer.clients.get, names)):
@@ -222,6 +223,7 @@ class Sync:
     def _begin_run(self, servers: Sequence[Any] | None, options: dict[str, Any]) -> list[str]:
         with self._together():
             check_keywords(("verify", "version", "servers", "full"), options)
+            expect("verify", options["verify"], bool, "True or False")
             expect("servers", servers, Sequence | None, "a list of servers")
             servers = [servers] if isinstance(servers, str) else servers
             chosen = self._names if servers is None else [self._find(server, self._names) for server in servers]

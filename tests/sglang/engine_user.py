@@ -53,7 +53,15 @@ def behind_a_handle(engine):
     return before, error_of(model, answer_of(engine.generate(**question())))
 
 
+def shut_down_under_a_sync(engine):
+    with affinec.connect_sglang(tiny_llama(seed=4, **LLAMA), [engine], timeout=60) as sync:
+        engine.shutdown()
+        with pytest.warns(RuntimeWarning), pytest.raises(affinec.TransferError, match="has been shut down"):
+            sync.run()
+
+
 if __name__ == "__main__":
     engine = sglang.Engine(model_path=sys.argv[1], **SETTINGS)
     errors = [with_an_idle_loop(engine), engine.loop.run_until_complete(with_a_running_loop(engine))]
     print(json.dumps([*errors, behind_a_handle(engine)]), flush=True)
+    shut_down_under_a_sync(engine)

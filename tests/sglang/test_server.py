@@ -267,13 +267,17 @@ def test_a_fault_on_the_last_worker_leaves_the_server_silent(server, folder, fau
 
 @pytest.mark.parametrize(("key", "message"), [("another", "refuses the API key"), (None, "needs an API key")])
 def test_a_wrong_or_missing_key_is_refused(servers, key, message):
-    with pytest.raises(affinec.TransferError, match=f"{message}\nhelp: start the server with --admin-api-key"):
+    with pytest.raises(affinec.TransferError, match=f"{message}, .*\nhelp: start the server with --admin-api-key"):
         connect(llama(seed=2), servers["tp1"].url, api_key=key)
 
 
-def test_another_model_is_refused(servers):
-    with pytest.raises(affinec.InvalidMapError, match=r"no tensor of the trainer's fills `model.layers.3"):
-        connect(llama(seed=2, num_hidden_layers=3), servers["tp2"].url)
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [(3, "no tensor of the trainer's fills `model.layers.3"), (5, "fewer layers, and no place for `model.layers.4`")],
+)
+def test_another_model_is_refused(servers, layers, message):
+    with pytest.raises(affinec.InvalidMapError, match=message):
+        connect(llama(seed=2, num_hidden_layers=layers), servers["tp2"].url)
 
 
 @pytest.mark.parametrize(

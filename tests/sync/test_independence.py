@@ -100,7 +100,9 @@ def test_a_joiner_is_filled_at_once_and_alone(serve, weights, prefetch):
         sync.add(third.url, version=7)
         assert_serving(second, weights)
         assert list(sync.versions().values()) == ["1", "1+", "7"] and len(first.core.pauses) == 1
-        assert sync.run().version == "2"
+        with pytest.raises(affinec.AffinecError, match="verify"):
+            sync.run(8)
+        assert sync.run().version == "8"
 
 
 def test_a_silent_server_is_left_behind_by_those_it_shares_a_transfer_with(serve, weights):

@@ -101,6 +101,13 @@ def test_tensors_that_the_loader_skips_are_named(serve, weights):
         affinec.connect_vllm(weights | {"draft.weight": torch.ones(2)}, serve().url).close()
 
 
+def test_a_further_layer_is_refused_unless_it_predicts_further_tokens(serve, weights):
+    weights, server = weights | {"layers.9.up.weight": torch.ones(2)}, serve()
+    assert "it has fewer layers, and no place for `layers.9`" in refusal(weights, server)
+    with pytest.warns(RuntimeWarning, match="skips `layers.9"):
+        affinec.connect_vllm(weights | {"layers.9.eh_proj.weight": torch.ones(2)}, server.url).close()
+
+
 def test_a_bias_that_a_served_module_lacks_is_refused(serve, weights):
     text = refusal(weights | {"layers.1.up.bias": torch.ones(6)}, serve(2))
     assert "has no place for `layers.1.up.bias`" in text and "ignore" not in text.rpartition("help: ")[2]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import multiprocessing
 from typing import Any
 
 from affinec.errors import AffinecError, TransferError
@@ -14,7 +15,7 @@ from affinec.sync.sync import Sync
 
 
 def _lacks_plugin(server: str) -> TransferError:
-    help = f"install affinec where SGLang 1.0 or later is, and start it with {SWITCH}=1"
+    help = f"install affinec where SGLang 1.0 or later is, and set {SWITCH}=1 before it starts"
     return TransferError(f"{server} does not run affinec's plug-in", help=help)
 
 
@@ -30,7 +31,7 @@ class SglangOverHttp(Client):
             if error.status not in (401, 403):
                 raise _lacks_plugin(self._routes.url) from None
             help = "start the server with --admin-api-key, and pass that key as api_key="
-            raise TransferError(error.message, help=help) from None
+            raise TransferError(f"{error.message}, or was started without an admin key", help=help) from None
 
     def send(self, request: Request) -> None:
         self._routes.post("/plugin_weight_update", {"handler": HANDLER, "payload": request}, request)
@@ -65,6 +66,10 @@ class SglangObject(Client):
             return
         from sglang.srt.managers.io_struct import RpcReqInput
 
+        # A message to an engine that was shut down is never answered, and keeps this process from exiting.
+        processes = set(self._engine.get_all_child_pids())
+        if processes and processes.isdisjoint(child.pid for child in multiprocessing.active_children()):
+            raise TransferError("the engine has been shut down", help="make another")
         # The engine's own method would run the loop, which its user may be running already.
         call = RpcReqInput(method=HANDLER, parameters={"request": text})
         reply = call_method(self._engine.tokenizer_manager.collective_rpc, self._loop, call)

@@ -55,7 +55,7 @@ class VllmOverHttp(_FourCalls):
             raise TransferError(f"{self._name} {problem}", help=help) from None
 
     def check(self) -> None:
-        self._require("/version", "is no vLLM server", "give the URL at which /version answers")
+        self._require("/version", "is no vLLM server", "give the URL at which /version answers, or use connect_sglang")
         if self._routes.has_key:
             self._routes.call("GET", "/v1/models")  # vLLM checks a key only under /v1
         self._require("/get_world_size", "lacks vLLM's development routes", "start it with VLLM_SERVER_DEV_MODE=1")
@@ -72,10 +72,9 @@ class VllmObject(_FourCalls):
     """An `LLM`, an `AsyncLLM`, or a Ray actor that has their `collective_rpc`."""
 
     def __init__(self, engine: Any) -> None:
-        if not hasattr(engine, "collective_rpc"):
-            raise AffinecError(
-                f"a server must be a URL, an LLM, an AsyncLLM or an actor, not a {type(engine).__name__}"
-            )
+        if not hasattr(engine, "collective_rpc") or hasattr(engine, "tokenizer_manager"):
+            message = f"a server must be a URL, an LLM, an AsyncLLM or an actor, not a {type(engine).__name__}"
+            raise AffinecError(message, help="SGLang's engines go to connect_sglang")
         super().__init__("the engine" if is_actor(engine) else f"the {type(engine).__name__}")
         self._engine, self.host = engine, "" if is_actor(engine) else "127.0.0.1"
 
