@@ -1,10 +1,12 @@
 """A live optimizer of torch's: its state as a `TrainerState`, and its filling from one."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from affinec.checkpoint.decide.pairing import PairedLayouts
@@ -12,10 +14,13 @@ from affinec.checkpoint.decide.state import carry_state, with_roles
 from affinec.cluster.torch_private import local_tensor
 from affinec.errors import InvalidMapError, expect, some
 from affinec.formats.base import Checkpoint
+from affinec.formats.inputs import InputFiles
+from affinec.formats.pickles import reading
 from affinec.formats.state import (
     NOT_SETTINGS,
     ParameterState,
     Settings,
+    StateBuilder,
     TrainerState,
     check_elementwise,
     is_scalar,
@@ -66,26 +71,32 @@ def _refuse_wrapper(optimizer: torch.optim.Optimizer) -> None:
 
 
 def describe_optimizer(
-    optimizer: torch.optim.Optimizer, model: Mapping[str, Any]
+    optimizer: torch.optim.Optimizer, model: Mapping[str, Any], scheduler: Any = None
 ) -> tuple[TrainerState, dict[str, torch.Tensor]]:
     """Its plain data, and its tensors by `with_role`. Each of those is placed as its parameter is."""
-    state, tensors = TrainerState("torch"), dict[str, torch.Tensor]()
-    for number, (parameters, group) in enumerate(
-        zip(named_groups(optimizer, model), optimizer.param_groups, strict=True)
-    ):
-        state.groups.append({key: _plain(value) for key, value in group.items() if key not in NOT_SETTINGS})
+    builder = StateBuilder("live", InputFiles(), lambda _: {})  # plain data needs no files
+    state, tensors = builder.state, dict[str, torch.Tensor]()
+    for number, parameters in enumerate(named_groups(optimizer, model)):
+        group = optimizer.param_groups[number]
+        with reading("the optimizer", "torch"):
+            builder.add_group({key: _plain(value) for key, value in group.items() if key not in NOT_SETTINGS})
         for name, parameter in parameters.items():
             values = optimizer.state.get(parameter, {})
             scalars, roles = _split(name, parameter, {"step": group.get("step"), **values} if values else {})
             state.add(name, ParameterState(number, scalars, {role: as_dtype(t.dtype) for role, t in roles.items()}))
             tensors |= {with_role(name, role): tensor for role, tensor in roles.items()}
+    if scheduler is not None:
+        state.scheduler = builder.plain_items(_plain(scheduler.state_dict()), "the scheduler's ")
     return state, tensors
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    """With a Python number for each that is torch's or NumPy's, as a learning rate may be."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
-    return value.item() if hasattr(value, "item") else value
+    return value.item() if isinstance(value, torch.Tensor | np.generic) and math.prod(value.shape) == 1 else value
 
 
 def _split(name: str, parameter: Any, values: Mapping[str, Any]) -> tuple[dict[str, float], dict[str, torch.Tensor]]:

@@ -48,7 +48,7 @@ class ParameterState(NamedTuple):
 
 @dataclass
 class TrainerState:
-    trainer: str  # the format that it is from
+    trainer: str  # the format that it is from, or "live"
     groups: list[Settings] = field(default_factory=list)
     parameters: dict[str, ParameterState] = field(default_factory=dict)  # by the name of the buffer
     scheduler: dict[Any, Any] | None = None  # its state dict

@@ -120,6 +120,16 @@ def test_a_scheduler_follows_groups_that_have_moved(tmp_path, is_nested):
     assert_equal(second[0].state_dict(), first[0].state_dict())
 
 
+def test_a_rate_that_is_a_tensor_is_saved_as_a_number(tmp_path):
+    model = new_model("tied")
+    scheduler = new_scheduler(optimizer := torch.optim.AdamW(model.parameters(), torch.tensor(0.5)))
+    affinec.save(model, tmp_path / "run", "dcp", optimizer=optimizer, scheduler=scheduler)
+    assert open_checkpoint(tmp_path / "run").read_state().scheduler["base_lrs"] == [0.5]
+    optimizer.param_groups[0]["state_dtype"] = torch.bfloat16
+    with pytest.raises(FormatError, match="a parameter group is not plain data: it has a dtype"):
+        affinec.save(model, tmp_path / "never", "dcp", optimizer=optimizer)
+
+
 def test_the_keys_of_dcp_outrank_param_names(tmp_path):
     first = saved_run(tmp_path / "run")
     weights, state = copy.deepcopy(get_state_dict(*first))
