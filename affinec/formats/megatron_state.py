@@ -14,7 +14,7 @@ from affinec.formats.archives import Archive
 from affinec.formats.inputs import Stored
 from affinec.formats.megatron_records import OWN_ARGUMENTS, training_arguments
 from affinec.formats.pickles import Global, Instance
-from affinec.formats.state import Settings, StateBuilder, TrainerState, described
+from affinec.formats.state import RNG_AND_DATA, Settings, StateBuilder, TrainerState, described
 from affinec.ir.layout import Shape
 
 _OF_EXPERTS = "is_expert_parallel"
@@ -97,8 +97,8 @@ def fit_to_megatron(state: TrainerState, shapes: Mapping[str, Shape]) -> None:
             f"and `{odd[0]}` has {described(state.parameters[odd[0]])}"
         )
     state.lost.pop(_MEMBERS, None)
-    if "args" in state.others:
-        del state.lost["each rank's RNG and place in the data"]
+    if "args" in state.others:  # they have the place in the data
+        del state.lost[RNG_AND_DATA]
         state.lost["each rank's RNG"] = "it starts as in a new run"
     if not all("wd_mult" in group for group in state.groups):
         state.groups = [_usual_group(state, shapes, decays) for decays in (True, False)]

@@ -29,6 +29,9 @@ Settings = dict[str, Any]
 NOT_SETTINGS = ("params", "param_names", "step")
 """The other keys of a parameter group."""
 
+RNG_AND_DATA = "each rank's RNG and place in the data"
+"""A key of `TrainerState.lost`."""
+
 _SCALARS = ("step", "mu_product", "eta", "mu")
 """What torch's optimizers keep one number of, whatever the parameter's shape."""
 

@@ -130,6 +130,12 @@ def test_a_rate_that_is_a_tensor_is_saved_as_a_number(tmp_path):
         affinec.save(model, tmp_path / "never", "dcp", optimizer=optimizer)
 
 
+def test_an_iteration_that_nothing_gives_is_named(tmp_path, capsys):
+    train(model := new_model("tied"), optimizer := OPTIMIZERS["momentum"](model), [0])
+    affinec.save(model, tmp_path / "run", "dcp", optimizer=optimizer)
+    assert "not carried over: the iteration" in capsys.readouterr().err
+
+
 def test_the_keys_of_dcp_outrank_param_names(tmp_path):
     first = saved_run(tmp_path / "run")
     weights, state = copy.deepcopy(get_state_dict(*first))

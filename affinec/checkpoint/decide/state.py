@@ -19,7 +19,7 @@ from affinec.checkpoint.decide.weights import Weights
 from affinec.errors import FormatError, option, some
 from affinec.formats.base import Checkpoint
 from affinec.formats.registry import outputs
-from affinec.formats.state import ParameterState, TrainerState, described, with_role
+from affinec.formats.state import RNG_AND_DATA, ParameterState, TrainerState, described, with_role
 from affinec.geometry.columns import ints
 from affinec.ir.layout import LOCAL, Buffer, LayoutIR, Part, Pieces, Tensor
 
@@ -30,28 +30,34 @@ Contents = Mapping[str, Collection[str]]
 
 def state_output(weights: Weights, target: LayoutIR, format: str) -> tuple[LayoutIR, LayoutIR, TrainerState | None]:
     """The source and the target with their roles, and the state by the names of the target's buffers."""
-    state, output, contents = weights.checkpoint.state, outputs()[format], dict[str, dict[str, None]]()
+    state, output = weights.checkpoint.state, outputs()[format]
     if state is None:
         return weights.layout, target, None
     is_same_format = format.startswith(state.trainer)  # or a variant of it
     layout, target = keeping_padding(weights.layout, target) if is_same_format else (weights.layout, target)
     target = in_model_order(weights, target) if output.needs_order else target
+    contents: dict[str, dict[str, None]] = {}
     for buffer in target.buffers:
         contents.setdefault(buffer.name, {}).update(dict.fromkeys(part.tensor for part in buffer.parts))
     source, parameters = carry_state(weights.checkpoint, layout, contents, tied_buffers(weights, target))
-    steps = (int(each.scalars["step"]) for each in parameters.values() if "step" in each.scalars)
     carried = replace(state, parameters=parameters, addresses={}, lost=dict(state.lost))
-    carried.lost["each rank's RNG and place in the data"] = "they start as in a new run"
-    if state.iteration is None:
-        carried.iteration = max(steps, default=0)
-    if state.scheduler is None:
-        carried.lost["a scheduler"] = "the input has none, so one starts from its first step"
+    _fill_gaps(carried)
     if state.others and not is_same_format:
-        carried.lost[some(list(map(str, state.others)))], carried.others = (
-            f"`{format}` has no place for such values",
-            {},
-        )
+        carried.lost[some(list(map(str, state.others)))] = f"`{format}` has no place for such values"
+        carried.others = {}
     return source, output.with_state(with_roles(target, parameters), carried), carried
+
+
+def _fill_gaps(state: TrainerState) -> None:
+    """Names what the input does not have, and finds the iteration if it does not say."""
+    state.lost[RNG_AND_DATA] = "they start as in a new run"
+    if state.scheduler is None:
+        state.lost["a scheduler"] = "the input has none, so one starts from its first step"
+    if state.iteration is None:
+        steps = [int(each.scalars["step"]) for each in state.parameters.values() if "step" in each.scalars]
+        state.iteration = max(steps, default=0)
+        if not steps:
+            state.lost["the iteration"] = "the input has none and its optimizer counts no steps, so it is 0"
 
 
 def keeping_padding(source: LayoutIR, target: LayoutIR) -> tuple[LayoutIR, LayoutIR]:
@@ -62,10 +68,8 @@ def keeping_padding(source: LayoutIR, target: LayoutIR) -> tuple[LayoutIR, Layou
         if padding := buffer.padding:
             tensor = Tensor(f"the padding of {buffer.name}", buffer.dtype, buffer.shapes[0])
             part = Part(tensor.name, Pieces(padding.variant, padding.blocks.only(LOCAL, LOCAL)))
-            tensors[tensor.name], filled[buffer.name] = (
-                tensor,
-                buffer._replace(parts=(*buffer.parts, part), padding=None),
-            )
+            tensors[tensor.name] = tensor
+            filled[buffer.name] = buffer._replace(parts=(*buffer.parts, part), padding=None)
 
     def with_filled(layout: LayoutIR) -> LayoutIR:
         buffers = (filled[b.name]._replace(dtype=b.dtype) if b.name in filled else b for b in layout.buffers)
