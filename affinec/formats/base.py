@@ -12,8 +12,8 @@ from affinec.errors import FormatError, option, some
 from affinec.formats.chunks import ChunkedTensors
 from affinec.formats.inputs import InputFiles, Stored
 from affinec.formats.manifest import Manifest
+from affinec.formats.model_entries import NOT_THE_MODEL, KeyPath, find_model, is_training_state
 from affinec.formats.state import TrainerState
-from affinec.formats.trainer_state import NOT_THE_MODEL, KeyPath, find_model, is_training_state
 from affinec.geometry.columns import Ints, ints
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape

@@ -21,10 +21,10 @@ from affinec.formats.dcp_output import METADATA, DcpOutput
 from affinec.formats.dcp_state import DcpStateReader, NestedKeys
 from affinec.formats.inputs import InputFile, Stored, counts, inside
 from affinec.formats.manifest import MANIFEST
+from affinec.formats.model_entries import NOT_TENSORS, KeyPath
 from affinec.formats.pickles import MAX_PICKLE_BYTES, read_pickle, reading, shape_of, text_of
 from affinec.formats.safetensors import SHARDING_KEY, read_header
 from affinec.formats.state import StateBuilder, TrainerState
-from affinec.formats.trainer_state import NOT_TENSORS, KeyPath
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Shape
 from affinec.layouts.builder import row_major

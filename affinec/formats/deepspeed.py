@@ -21,9 +21,9 @@ from affinec.formats.archives import Archive, SavedTensor, checked_shape, is_ten
 from affinec.formats.base import Checkpoint
 from affinec.formats.chunks import ByteRuns
 from affinec.formats.inputs import Stored, counts
+from affinec.formats.model_entries import NOT_TENSORS, NOT_THE_MODEL
 from affinec.formats.pickles import reading, text_of
 from affinec.formats.state import StateBuilder, TrainerState, is_scalar, not_elementwise
-from affinec.formats.trainer_state import NOT_TENSORS, NOT_THE_MODEL
 from affinec.geometry.columns import Ints, bounds_of, ceildiv, ints
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Shape

@@ -16,8 +16,8 @@ from affinec.formats.base import Checkpoint
 from affinec.formats.inputs import Stored
 from affinec.formats.megatron_names import EMBEDDING, EXTRA_STATE
 from affinec.formats.megatron_records import run_settings, training_arguments
+from affinec.formats.model_entries import NOT_THE_MODEL
 from affinec.formats.pickles import reading, text_of
-from affinec.formats.trainer_state import NOT_THE_MODEL
 from affinec.layouts.presets.megatron_settings import EMBEDDING_ROWS
 
 _FOLDER = re.compile(r"mp_rank_(\d{1,3})(?:_(\d{1,3}))?(?:_(\d{1,3}))?")

@@ -11,9 +11,9 @@ from affinec.formats.archives import Archive, is_tensor, starts_an_archive
 from affinec.formats.base import Checkpoint
 from affinec.formats.file_names import has_own_name
 from affinec.formats.inputs import InputFiles, Stored
+from affinec.formats.model_entries import NOT_TENSORS, KeyPath
 from affinec.formats.pickles import MAX_DEPTH, reading, text_of
 from affinec.formats.safetensors import ADAPTER_FILE, marks_safetensors, read_index
-from affinec.formats.trainer_state import NOT_TENSORS, KeyPath
 
 _WHOLE_MODELS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _NAMES = (*_WHOLE_MODELS, "adapter_model.bin", "pytorch_model_fsdp.bin", "diffusion_pytorch_model.bin")

@@ -9,7 +9,7 @@ from affinec.formats.base import SmallTensor
 from affinec.formats.dcp import DistributedCheckpoint
 from affinec.formats.dcp_output import METADATA, DcpEntry, DcpOutput
 from affinec.formats.inputs import InputFiles
-from affinec.formats.trainer_state import NOT_THE_MODEL, KeyPath
+from affinec.formats.model_entries import NOT_THE_MODEL, KeyPath
 from affinec.ir.dtypes import DType
 
 _EMBEDDING = "tok_embeddings.weight"

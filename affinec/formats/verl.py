@@ -10,10 +10,10 @@ from affinec.errors import FormatError
 from affinec.formats.archives import is_tensor
 from affinec.formats.base import Checkpoint
 from affinec.formats.inputs import Stored
+from affinec.formats.model_entries import NOT_TENSORS, NOT_THE_MODEL
 from affinec.formats.pickles import reading, text_of
 from affinec.formats.saved_dtensors import SavedPlacement, SavedShard, saved_shard, shards_of
 from affinec.formats.state import TrainerState
-from affinec.formats.trainer_state import NOT_TENSORS, NOT_THE_MODEL
 from affinec.formats.verl_output import FSDP_CONFIG, VerlOutput, rank_file
 from affinec.formats.verl_state import VerlStateReader, opened
 from affinec.ir.layout import MAX_PROCESSES, LayoutIR, Tensor

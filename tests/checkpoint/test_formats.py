@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from affinec.formats.model_entries import find_model
 from affinec.formats.registry import open_checkpoint
-from affinec.formats.trainer_state import find_model
 from affinec.layouts.presets.specs import config_tensors
 from tests.checkpoint.imitations import save_mp_rank, save_zero
 from tests.checkpoint.support import run
