@@ -3,9 +3,12 @@
 on a trainer                connect.py
 in the tokenizer manager    scheduler.py
 in a worker                 model.py
+
+SGLang calls a worker's process a scheduler. Here that word is the sync's, for what admits a server's requests.
 """
 
 import os
+import pkgutil
 from importlib import import_module
 
 HANDLER = "affinec"
@@ -23,13 +26,17 @@ def register() -> None:
     model, scheduler = import_module(f"{__name__}.model"), import_module(f"{__name__}.scheduler")
     # A plain handler of /plugin_weight_update is reached only inside an update, and its reply carries no data.
     front, updater = "tokenizer_control_mixin.TokenizerControlMixin", "weight_updater.SchedulerWeightUpdaterManager"
-    for target, hook in (
-        (f"{_MANAGERS}.{front}.plugin_weight_update", scheduler.around_plugin_route),
-        (f"{_MANAGERS}.{front}.collective_rpc", scheduler.around_collective_rpc),
-        (f"{_MANAGERS}.tokenizer_manager.TokenizerManager.pause_generation", scheduler.around_pause),
-        (f"{_MANAGERS}.tokenizer_manager.TokenizerManager.continue_generation", scheduler.around_continue),
-        (f"{_MANAGERS}.scheduler.Scheduler.handle_rpc_request", model.around_rpc_request),
-        (f"{_MANAGERS}.scheduler_components.{updater}.plugin_weight_update", model.around_plugin_update),
-        ("sglang.srt.model_loader.loader._initialize_model", model.around_building),
-    ):
+    hooks = {
+        f"{_MANAGERS}.{front}.plugin_weight_update": scheduler.around_plugin_route,
+        f"{_MANAGERS}.{front}.collective_rpc": scheduler.around_collective_rpc,
+        f"{_MANAGERS}.tokenizer_manager.TokenizerManager.pause_generation": scheduler.around_pause,
+        f"{_MANAGERS}.tokenizer_manager.TokenizerManager.continue_generation": scheduler.around_continue,
+        f"{_MANAGERS}.scheduler.Scheduler.handle_rpc_request": model.around_rpc_request,
+        f"{_MANAGERS}.scheduler_components.{updater}.plugin_weight_update": model.around_plugin_update,
+        "sglang.srt.model_loader.loader._initialize_model": model.around_building,
+    }
+    # All or none. SGLang would skip a target that a later release lacks, and a sync could then miss a repacking.
+    for target in hooks:
+        pkgutil.resolve_name(target)
+    for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)

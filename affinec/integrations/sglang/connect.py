@@ -13,9 +13,12 @@ from affinec.sync.connect import connect_servers
 from affinec.sync.protocol import Request, refusal_in, request
 from affinec.sync.sync import Sync
 
+_NO_HANDLER = 400, 404, 500
+"""SGLang's answers without the plug-in, without the route, and with data parallelism but no plug-in."""
+
 
 def _lacks_plugin(server: str) -> TransferError:
-    help = f"install affinec where SGLang 1.0 or later is, and set {SWITCH}=1 before it starts"
+    help = f"install affinec where SGLang 1.0 or later is, and set {SWITCH}=1 before it starts. Or see its log"
     return TransferError(f"{server} does not run affinec's plug-in", help=help)
 
 
@@ -28,8 +31,10 @@ class SglangOverHttp(Client):
         try:
             self.send(request("status", ""))
         except HttpError as error:
-            if error.status not in (401, 403):
+            if error.status in _NO_HANDLER:
                 raise _lacks_plugin(self._routes.url) from None
+            if error.status not in (401, 403):
+                raise
             help = "start the server with --admin-api-key, and pass that key as api_key="
             raise TransferError(f"{error.message}, or was started without an admin key", help=help) from None
 

@@ -12,7 +12,7 @@ from affinec.integrations.sglang import HANDLER
 from affinec.sync.protocol import Request, as_refusal
 from affinec.sync.supervisor import Supervisor
 
-_LOOK_EVERY = 0.005
+_POLL_SECONDS = 0.005
 
 _SEVERAL_FRONTS = "where SGLang's hook does not reach all of it", "start several servers, and give the sync each URL"
 _MOVING_EXPERTS = "which moves experts away from where a sync has found them", "start it without that"
@@ -53,7 +53,7 @@ async def around_continue(original: Any, manager: Any, call: Any) -> None:
     """Its user cannot open the server in mid-update, nor with mixed weights, on which a request would end it."""
     if (scheduler := _scheduler_of(manager)) and call is not scheduler.own_continue:
         while scheduler.supervisor.is_held and not scheduler.supervisor.is_mixed:
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_POLL_SECONDS)
         scheduler.is_paused_by_user = False
         scheduler.supervisor.refuse_to_resume_if_mixed()
     await original(manager, call)
@@ -73,20 +73,26 @@ async def _supervise(manager: Any, request: Request) -> dict[str, Any]:
     return {"success": True, "message": ""}
 
 
+def _refuse_options(manager: Any) -> None:
+    for option, (reason, help) in _REFUSED_OPTIONS.items():
+        value = manager.config_value(option)
+        is_count = type(value) is int
+        if value > 1 if is_count else value:
+            raise as_refusal(TransferError(f"has --{option.replace('_', '-')}, {reason}", help=help))
+
+
 class ManagerScheduler:
     """`affinec.sync.supervisor.Scheduler` documents the methods."""
 
     def __init__(self, manager: Any) -> None:
         from sglang.srt.managers.io_struct import ContinueGenerationReqInput, PauseGenerationReqInput
 
-        for option, (reason, help) in _REFUSED_OPTIONS.items():
-            value = manager.config_value(option)
-            if value > 1 if type(value) is int else value:
-                raise as_refusal(TransferError(f"has --{option.replace('_', '-')}, {reason}", help=help))
+        _refuse_options(manager)
         manager.auto_create_handle_loop()
         self._manager, self._loop = manager, asyncio.get_running_loop()
         self._draining: list[Future[Any]] = []
-        self._stages_differ = False
+        self._stages_differ = False  # on the last update. The weights are then mixed, whatever the first stage says
+        # The hooks know these two by their identity, and take any other for the user's.
         self.own_pause = PauseGenerationReqInput(mode="retract")
         self.own_continue = ContinueGenerationReqInput(torch_empty_cache=False)
         self.is_paused_by_user = False
@@ -100,11 +106,13 @@ class ManagerScheduler:
         from sglang.srt.managers.io_struct import PluginWeightUpdateReqInput
 
         call, answers = PluginWeightUpdateReqInput(handler=HANDLER, payload=request), []
+        updates_stages = request["do"] == "update" and self._manager.config_value("pp_size") > 1
+        self._stages_differ |= updates_stages  # until all are known to agree, since the calls below may raise
         for reply in self._start(self._manager.plugin_weight_update_communicator(call)).result():
             if not reply.success:
                 raise TransferError(f"has workers without affinec's plug-in: {reply.message}", help="see its log")
             answers += json.loads(reply.message)
-        if request["do"] == "update" and self._manager.config_value("pp_size") > 1:
+        if updates_stages:
             self._stages_differ = not self._all_stages_hold(answers[0]["last_update"])
         return [answer | {"last_update": None} for answer in answers] if self._stages_differ else answers
 
@@ -137,7 +145,7 @@ class ManagerScheduler:
         while mode != "keep" and await self._must_wait():
             if mode == "abort":
                 self._manager.abort_request(abort_all=True)
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(_POLL_SECONDS)
         await self._manager.pause_generation(self.own_pause)
 
     async def _must_wait(self) -> bool:
