@@ -12,7 +12,7 @@ from affinec.ir.schedule import FlowTable, Links, ProcessPairs, Routes
 
 MAX_ROUNDS = 1 << 31
 
-PACING_CYCLE = 4
+REST_CYCLE = 4
 """Links between nodes may rest in one of this many rounds, for larger messages. With more rest their ports idle."""
 
 _ALIGNED_FROM = 1024  # slots of this size or more are multiples of 16 bytes; smaller ones waste no byte
@@ -96,7 +96,7 @@ def assign_rounds(traffic: Traffic, budget: StagingBudget, unit: int, per_node: 
     # same one, so rounds that are chosen by shift load all processes alike.
     senders, receivers = dense_ranks(pairs.sender), dense_ranks(pairs.receiver)
     shift = (receivers - senders) % (max(senders.max(initial=0), receivers.max(initial=0)) + 1)
-    period, first_round, paced = np.ones_like(shift), np.zeros_like(shift), np.zeros(len(shift), bool)
+    period, first_round, lockstep = np.ones_like(shift), np.zeros_like(shift), np.zeros(len(shift), bool)
 
     # A link with one message in all has no second in flight, so it may use the whole budget for a peer.
     single = pairs.once & (padded(pairs.peak) <= budget.bytes_per_peer)
@@ -113,7 +113,7 @@ def assign_rounds(traffic: Traffic, budget: StagingBudget, unit: int, per_node: 
             first_round, rounds_used = distinct(total, pairs.sender < pairs.receiver)
             period = np.full_like(first_round, len(rounds_used))
     else:
-        size, paced = _paced(pairs, size, unit, per_node)
+        size, lockstep = _in_lockstep(pairs, size, single, unit, per_node)
 
     messages = ceildiv(pairs.peak, size)
     cycle = int(period.max(initial=1))
@@ -124,20 +124,22 @@ def assign_rounds(traffic: Traffic, budget: StagingBudget, unit: int, per_node: 
             help="give it a larger staging budget",
         )
     per_wave = ceildiv(int(rounds), cycle) * cycle
-    stagger = np.where(paced, 0, _scattered(shift // period, per_wave // period))
+    stagger = np.where(lockstep, 0, _scattered(shift // period, per_wave // period))
     return Links(pairs.sender, pairs.receiver, size, messages, period, first_round, stagger), per_wave, depth
 
 
-def _paced(pairs: _LinkTotals, size: Ints, unit: int, per_node: int) -> tuple[Ints, Bools]:
+def _in_lockstep(pairs: _LinkTotals, size: Ints, single: Bools, unit: int, per_node: int) -> tuple[Ints, Bools]:
     """Has the busy links between nodes all send in the same rounds, since one peer node alone may not fill a port.
 
     Returns the sizes that give those equally many messages, and which links they are.
     """
     far, messages = pairs.crosses_nodes(per_node) == 1, ceildiv(pairs.peak, size)
-    count = max(messages[far].max(initial=1), messages.max(initial=1) - messages.max(initial=1) // PACING_CYCLE)
-    even = ceildiv(pairs.peak, count * 16 * unit) * 16 * unit
-    paced = far & (even >= _GOOD_MESSAGE // 2)
-    return np.where(paced, np.minimum(size, even), size), paced
+    rounds = messages.max(initial=1)
+    busy_rounds = max(messages[far].max(initial=1), rounds - rounds // REST_CYCLE)
+    even = ceildiv(pairs.peak, busy_rounds * 16 * unit) * 16 * unit
+    # A single message that is cut has two parts in flight, which must fit in the staging that it was given.
+    lockstep = far & (even >= _GOOD_MESSAGE // 2) & (~single | (2 * even <= size))
+    return np.where(lockstep, np.minimum(size, even), size), lockstep
 
 
 def most_peers(budget: StagingBudget) -> int:

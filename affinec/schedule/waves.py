@@ -13,7 +13,7 @@ from affinec.ir.budget import StagingBudget
 from affinec.ir.schedule import Hops, Links, ProcessPairs, Routes
 from affinec.ir.topology import Topology
 from affinec.schedule.flows import Demand
-from affinec.schedule.links import MAX_ROUNDS, PACING_CYCLE, assign_rounds, most_peers, traffic_of, whole_messages
+from affinec.schedule.links import MAX_ROUNDS, REST_CYCLE, assign_rounds, most_peers, traffic_of, whole_messages
 
 _LEAST_SLICE = 4096  # bytes in a slice of the largest hop
 _MOST_SLICES = 1 << 20  # for one process, whose tables have a row for each
@@ -141,43 +141,56 @@ def _busiest(links: ProcessPairs, hop: Ints, nbytes: np.ndarray, topology: Topol
     return np.stack([busiest[0], np.maximum.accumulate(busiest[1]), np.maximum.accumulate(busiest[2, ::-1])[::-1]])
 
 
+def _link_loads(hops: Hops, nbytes: Ints, budget: StagingBudget) -> tuple[ProcessPairs, Ints, Floats]:
+    """A row for each link and hop number: the two, and the bytes that they are priced at."""
+    group, rows = distinct(hops.sender, hops.receiver, hops.hops_before)
+    remote = ~hops.is_local[rows]
+    links, hop = ProcessPairs(hops.sender, hops.receiver)[rows[remote]], hops.hops_before[rows[remote]]
+    loads, first = np.bincount(group, nbytes)[remote].astype(np.float64), hop == 0
+    peers = np.bincount(np.concatenate([links.sender[first], links.receiver[first]]), minlength=1)
+    if peers.max() > most_peers(budget):
+        loads[first] *= _UNEVEN_ROUNDS
+    return links, hop, loads
+
+
+def _most_waves(hops: Hops, merged: Stripes, largest_hop: int) -> int:
+    """More would make the slices too small, or too many for one process."""
+    share = hops.elements / _paced_elements(hops, merged)
+    most_hops = max(math.ceil(np.bincount(process, share).max()) for process in (hops.sender, hops.receiver))
+    return min(largest_hop // _LEAST_SLICE, _MOST_SLICES // most_hops)
+
+
+def _in_whole_cycles(waves: int, busiest_link: float, budget: StagingBudget) -> int:
+    """Some more waves, so that each is whole cycles of rounds, all of which the link with these bytes fills."""
+    messages = busiest_link / max(budget.bytes_per_peer // 2, 1)
+    rounds = messages // waves // REST_CYCLE * REST_CYCLE
+    return math.ceil(messages / rounds) if rounds else waves
+
+
 def best_waves(
     demand: Demand, hops: Hops, merged: Stripes, budget: StagingBudget, topology: Topology
 ) -> tuple[float, int]:
     """A quick estimate of the seconds that hops take at best, and the number of waves that gives it."""
     if hops.is_local.all():
         return 0.0, 1
-    # Hops of one link and one hop number are taken together.
     nbytes = hops.elements * demand.wire_widths(hops)
-    group, rows = distinct(hops.sender, hops.receiver, hops.hops_before)
-    remote = ~hops.is_local[rows]
-    links, hop = ProcessPairs(hops.sender, hops.receiver)[rows[remote]], hops.hops_before[rows[remote]]
-    loads, first = np.bincount(group, nbytes)[remote], hop == 0
-    if np.bincount(np.concatenate([links.sender[first], links.receiver[first]]), minlength=1).max() > most_peers(
-        budget
-    ):
-        loads[first] *= _UNEVEN_ROUNDS
+    links, hop, loads = _link_loads(hops, nbytes, budget)
     by_hop, up_to, onwards = _busiest(links, hop, loads, topology)
     far = max_by(hop, links.crosses_nodes(topology.processes_per_node), len(by_hop))
     latencies = np.array([topology.intra_node.latency, topology.inter_node.latency])[far]
     opens = changes(links.sender, links.receiver)
-    in_one_wave = float(by_hop.sum() + latencies.sum()) + _posting_seconds(links[opens], topology)
+    links, link_bytes = links[opens], np.add.reduceat(loads, np.flatnonzero(opens))
+    in_one_wave = float(by_hop.sum() + latencies.sum()) + _posting_seconds(links, topology)
 
     # While a pipeline fills only the first hops run, and while it drains only the last. That costs `lost / waves`, or
     # nothing if all hop numbers load the same ports. With each wave's overhead, the sum is least at the root below.
     steady, fill = float(up_to[-1]), (len(by_hop) - 1) * _PIPELINE_LAG
     lost = max(0.0, _PIPELINE_LAG * float((up_to[:-1] + onwards[1:] - steady).sum()))
-    link_bytes = np.add.reduceat(loads, np.flatnonzero(opens))
-    in_every_wave = link_bytes * len(hops) >= nbytes[~hops.is_local].max()  # see `_sliced`
-    overhead = max(float(latencies.max()), 1e-9) / 2 + _posting_seconds(links[opens][in_every_wave], topology)
-    share = hops.elements / _paced_elements(hops, merged)
-    most_hops = max(math.ceil(np.bincount(process, share).max()) for process in (hops.sender, hops.receiver))
-    largest = int(nbytes[~hops.is_local].max())
-    waves = min(int(math.sqrt(lost / overhead)), largest // _LEAST_SLICE, _MOST_SLICES // most_hops)
+    largest_hop = int(nbytes[~hops.is_local].max())
+    in_every_wave = link_bytes * len(hops) >= largest_hop  # `_sliced` gives the least hops fewer waves
+    overhead = max(float(latencies.max()), 1e-9) / 2 + _posting_seconds(links[in_every_wave], topology)
+    waves = min(int(math.sqrt(lost / overhead)), _most_waves(hops, merged, largest_hop))
     if waves < 2:
         return in_one_wave, 1
-    # With some more waves each is whole cycles of rounds, all of which the busiest link fills.
-    messages = link_bytes.max() / max(budget.bytes_per_peer // 2, 1)
-    if rounds := messages // waves // PACING_CYCLE * PACING_CYCLE:
-        waves = math.ceil(messages / rounds)
+    waves = _in_whole_cycles(waves, link_bytes.max(), budget)
     return min((in_one_wave, 1), (steady + lost / waves + (waves + fill) * overhead + float(latencies.sum()), waves))
