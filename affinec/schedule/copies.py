@@ -79,7 +79,7 @@ def _relayed(demand: Demand, flows: Ints, per_node: int) -> Hops | None:
             nbytes = int(demand.flows.elements[group] @ demand.sent_widths(group))
             wanted = min(int(demand.end_sizes[demand.holders[group]].sum()), 1 + nbytes // _GOOD_STRIPE)
             ring = Ring(receivers[~near], per_node)
-            roots, trees = ring.trees(*ring.stripes(wanted, max(home, default=-1), turn=number))
+            roots, trees = ring.trees(*ring.stripes(wanted, max(home, default=-1), rotation=number))
             _, stripe, parts = split_by_shares(demand, _whole_flows(demand, group, roots[0]), np.ones(len(roots)))
             requests.append(replace(parts, receiver=roots[stripe]))
             tree_of.append(len(tree_sizes) + stripe)

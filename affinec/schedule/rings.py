@@ -16,35 +16,39 @@ from affinec.geometry.columns import Ints, ceildiv, changes
 
 class Ring:
     def __init__(self, receivers: Ints, per_node: int) -> None:
-        """The receivers ascend. A *place* is the number of a node on the ring."""
+        """The receivers ascend. A *position* is the number of a node on the ring."""
         opens = changes(receivers // per_node)
-        self._receivers, self._place, self._starts = receivers, np.cumsum(opens) - 1, np.flatnonzero(opens)
-        self._counts = np.bincount(self._place)
+        self._receivers, self._position, self._starts = receivers, np.cumsum(opens) - 1, np.flatnonzero(opens)
+        self._counts = np.bincount(self._position)
         self.nodes = receivers[opens] // per_node
         self.width = int(self._counts.max())  # the most receivers on one node
 
-    def stripes(self, wanted: int, after_node: int, turn: int) -> tuple[Ints, Ints]:
+    def stripes(self, wanted: int, after_node: int, rotation: int) -> tuple[Ints, Ints]:
         """The arguments of `trees`, for at least the `wanted` number of stripes if the ring has room for them.
 
-        Neighbouring stripes start on different nodes, and each `turn` moves them on. So a holder feeds several nodes.
+        Their roots are spaced evenly from the node that follows `after_node`. Neighbouring stripes start on different
+        nodes, and `rotation` moves each on by so many roots. So a holder feeds several nodes.
         """
         size = len(self.nodes)
         # A root sends both ways, and the node opposite sends nothing. So roots come in opposite pairs.
         roots = min(size, 2 * ceildiv(wanted, 2 * self.width))
         entry, root = np.divmod(np.arange(roots * self.width), roots)
-        return (np.searchsorted(self.nodes, after_node + 1) + (root + turn) % roots * size // roots) % size, entry
+        first = np.searchsorted(self.nodes, after_node + 1)
+        return (first + (root + rotation) % roots * size // roots) % size, entry
 
-    def trees(self, place: Ints, entry: Ints) -> tuple[Ints, Ints]:
-        """For stripes that start at a `place`, and enter each node through its receiver number `entry`.
+    def trees(self, position: Ints, entry: Ints) -> tuple[Ints, Ints]:
+        """For stripes that start at a `position`, and enter each node through its receiver number `entry`.
 
         Returns the root of each, and its tree as [sender or receiver or hop number, stripe, edge].
         """
-        size, stripe = len(self.nodes), np.arange(len(place))[:, None]
-        entries = self._receivers[self._starts + entry[:, None] % self._counts]  # [stripe, place]
-        ahead = (self._place - place[:, None]) % size  # [stripe, receiver], as are the next
+        size, stripe = len(self.nodes), np.arange(len(position))[:, None]
+        entries = self._receivers[self._starts + entry[:, None] % self._counts]  # [stripe, position]
+        ahead = (self._position - position[:, None]) % size  # [stripe, receiver], as are the next
         distance = np.where(2 * ahead <= size, ahead, ahead - size)
         # A node's entry is fed by that of the node before, and it feeds the rest of its own node.
-        is_entry = entries[:, self._place] == self._receivers
-        sender = entries[stripe, (self._place - np.sign(distance) * is_entry) % size]
+        is_entry = entries[:, self._position] == self._receivers
+        sender = entries[stripe, (self._position - np.sign(distance) * is_entry) % size]
         edges = np.stack(np.broadcast_arrays(sender, self._receivers, np.abs(distance) + ~is_entry))
-        return entries[stripe[:, 0], place], edges[:, edges[2] > 0].reshape(3, len(place), len(self._receivers) - 1)
+        return entries[stripe[:, 0], position], edges[:, edges[2] > 0].reshape(
+            3, len(position), len(self._receivers) - 1
+        )

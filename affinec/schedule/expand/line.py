@@ -202,8 +202,8 @@ class ElementLine:
         row, leader = gather_runs(self._section_series, section)
         # The entries of each series ascend. With these keys all series do, so that one search serves them all.
         scale, shift = len(listings.starts) + 1, self._shift[section]
-        first_listed = np.arange(len(listings.entry)) - listings.nth_tensor[listings.entry]
-        keys, series_key = first_listed * scale + listings.entry, listings.first_listed[leader] * scale
+        first_of_series = np.arange(len(listings.entry)) - listings.nth_tensor[listings.entry]
+        keys, series_key = first_of_series * scale + listings.entry, listings.first_listed[leader] * scale
         edges = listings.starts.searchsorted(np.array([start, stop]) - shift)
         first, end = keys.searchsorted(series_key + edges[:, row])
         row, leader, first, count = (column[first < end] for column in (row, leader, first, end - first))

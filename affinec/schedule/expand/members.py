@@ -167,7 +167,7 @@ class _Uses(Columns):
     use: Ints  # in the batch's template
     storage: Ints
     is_target: Ints
-    spread: Ints
+    spread: Ints  # numbers the distinct pairs of a spread and a placement
     number: Ints  # among the uses of all templates
     axes: Ints  # of the template's blocks
 
@@ -195,20 +195,10 @@ class SeriesTable:
             template = placed.batch.template
             for use, (spread, storage) in enumerate(zip(placed.spreads, template.storages, strict=True)):
                 is_target = use >= template.sources
-                held = self._spreads.setdefault(
-                    (spread, placed.target if is_target else placed.source), len(self._spreads)
-                )
-                rows.append(
-                    (
-                        number,
-                        use,
-                        schedule.storage_numbers[storage],
-                        is_target,
-                        held,
-                        first_use[template] + use,
-                        template.regions.axes,
-                    )
-                )
+                placement = placed.target if is_target else placed.source
+                held = self._spreads.setdefault((spread, placement), len(self._spreads))
+                stored, among_all = schedule.storage_numbers[storage], first_use[template] + use
+                rows.append((number, use, stored, is_target, held, among_all, template.regions.axes))
         self._uses = _Uses(*ints(rows).reshape(-1, 7).T)
         self._first_instance = bounds_of(ints([len(batch.tensors) for batch in batches])[self._uses.batch])
         self._instances = Instances(

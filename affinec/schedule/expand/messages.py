@@ -14,7 +14,7 @@ from affinec.schedule.expand.line import ElementLine, MemberChunks
 from affinec.schedule.expand.members import alignment_order
 
 MAX_ROWS = 1 << 26
-_FEW = 12
+_SAMPLES = 12  # of a link's messages, which are looked at before all are
 
 
 def check_rows(count: float, what: str, limit: int = MAX_ROWS) -> None:
@@ -202,8 +202,8 @@ class Payload:
             return ints([])
         # Most links have a message of full size among any few, whose very ends show that it is staged.
         first, end = self._numbers[self._peer.searchsorted([peers, peers + 1])]
-        few = self.messages((first[:, None] + np.outer(end - first, np.arange(_FEW)) // _FEW).ravel())
-        largest = ((few.end - few.begin) * ~self._ends_fit(few)[0]).reshape(-1, _FEW).max(axis=1)
+        few = self.messages((first[:, None] + np.outer(end - first, np.arange(_SAMPLES)) // _SAMPLES).ravel())
+        largest = ((few.end - few.begin) * ~self._ends_fit(few)[0]).reshape(-1, _SAMPLES).max(axis=1)
         may_be_larger = largest[peers.searchsorted(self._peer)] < np.minimum(self._size, np.diff(self._edges))
         if may_be_larger.any():
             suspects = self._suspects(may_be_larger)
