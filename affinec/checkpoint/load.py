@@ -78,7 +78,7 @@ def _run_mapped(inputs: InputFiles, assignments: Assignments, gatherer: Gatherer
 
 
 def _copy_mapped(file: InputFile, part: Assignments, copier: LoadCopier) -> bool:
-    """False if the file is better read."""
+    """False if the file is better read. `part` has no sums, so each of its rows is one copy."""
     with file.opened() as descriptor:
         if (mapping := _map_if_cached(file, descriptor, part)) is None:
             return False

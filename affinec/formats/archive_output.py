@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from affinec.errors import FormatError
 from affinec.formats.archives import STORAGES, ZIP_START
 from affinec.formats.base import OutputFile
-from affinec.formats.pickles import Constructed, Global, Persistent, Shared, write_pickle
+from affinec.formats.pickle_output import Constructed, Global, Persistent, Shared, write_pickle
 from affinec.geometry.columns import Ints, ints
 from affinec.ir.dtypes import WITHOUT_TORCH_NAME, DType
 from affinec.ir.layout import Shape

@@ -15,13 +15,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from affinec.formats.inputs import InputFile, counts, refuse_lfs_pointer
-from affinec.formats.pickles import (
-    MAX_PICKLE_BYTES,
-    StandIn,
-    read_pickle,
-    shape_of,
-    text_of,
-)
+from affinec.formats.pickles import MAX_PICKLE_BYTES, StandIn, read_pickle, shape_of, text_of
 from affinec.ir.dtypes import NAMES, DType
 from affinec.ir.layout import Shape
 from affinec.layouts.builder import row_major
@@ -30,7 +24,8 @@ ZIP_START = b"PK\3\4"
 _RANK = re.compile(r"rank_([0-9]{1,9})")
 _OLD_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # a pickled number
 _MAX_OLD_PICKLE_BYTES = 16 << 20
-_MAX_FORM_BYTES, _FILES_READ_AHEAD = 1 << 14, 64
+_MAX_ENVELOPE_BYTES, _FILES_READ_AHEAD = 1 << 14, 64
+_ONLY_STORAGE = "data/0"  # the member that has the values, in an archive of one tensor
 _CRC_BYTES, _CRC_BEFORE_NAME = 4, 30  # in an entry of a zip's list of members
 MAX_AXES, MAX_TENSOR_BYTES = 32, 1 << 54
 
@@ -191,29 +186,25 @@ class Archive:
         if then and now and int(then[1]) != int(now[1]):
             raise ValueError(f"it was saved as the file of rank {int(then[1])}, and has the name of rank {int(now[1])}")
 
-    def form(self, tensor: SavedTensor) -> "_ArchiveForm | None":
+    def envelope(self, tensor: SavedTensor) -> "_Envelope | None":
         """Of an archive that holds just this tensor. None unless all that describes it comes before its storage."""
-        storage, described_by = self._members.get("data/0"), ("data.pkl", "byteorder")
-        if storage is None:
+        if (storage := self._members.get(_ONLY_STORAGE)) is None:
             return None
-        start, nbytes = self._place("data/0")
-        if (
-            self._length - nbytes > _MAX_FORM_BYTES
-            or not 0 <= tensor.address - self.file.base - self._offset - start < nbytes
-        ):
+        start, nbytes = self._place(_ONLY_STORAGE)
+        tensor = tensor._replace(address=tensor.address - self.file.base - self._offset)
+        described_by = self._members.keys() & {"data.pkl", "byteorder"}
+        described_at = max(self._members[name].header_offset for name in described_by)
+        stop = start + nbytes
+        if self._length - nbytes > _MAX_ENVELOPE_BYTES or not start <= tensor.address < stop or described_at > start:
             return None
-        if any(self._members[name].header_offset > start for name in described_by if name in self._members):
-            return None
-        head, tail = (
-            self.file.read(self._offset + at, stop - at) for at, stop in ((0, start), (start + nbytes, self._length))
-        )
+        head, tail = self.file.read(self._offset, start), self.file.read(self._offset + stop, self._length - stop)
         name = storage.filename.encode()
-        crc_at = (name_at := tail.rfind(name)) - _CRC_BEFORE_NAME
+        name_at = tail.rfind(name)
+        crc_at = name_at - _CRC_BEFORE_NAME
         if crc_at < 0 or int.from_bytes(tail[crc_at : crc_at + _CRC_BYTES], "little") != storage.CRC:
             return None
         entry = bytes(tail[crc_at + _CRC_BYTES : name_at + len(name) + len(storage.extra)])
-        relative = tensor._replace(address=tensor.address - self.file.base - self._offset)
-        return _ArchiveForm(bytes(head), start + nbytes + crc_at, entry, storage, relative)
+        return _Envelope(bytes(head), stop + crc_at, entry, nbytes, tensor)
 
     def _read_old(self) -> Any:
         stream = io.BytesIO(self.file.read(self._offset, min(self._length, _MAX_OLD_PICKLE_BYTES)))
@@ -248,40 +239,38 @@ class Archive:
         return SavedTensor(dtype, shape, self.file.base + self._offset + start + offset * dtype.size, in_bytes)
 
 
-class _ArchiveForm(NamedTuple):
-    """An archive of one tensor, but for the bytes of its storage. Offsets count from the archive's start."""
+class _Envelope(NamedTuple):
+    """What describes an archive of one tensor, without its values and their CRC. Offsets count from its start."""
 
     head: bytes  # all that comes before the storage, the pickle included
     crc_at: int  # in the storage's entry in the list of members
     entry: bytes  # the rest of that entry
-    storage: zipfile.ZipInfo
+    storage_bytes: int
     tensor: SavedTensor  # its address is an offset too
 
 
 class TensorArchives:
     """Opens archives that each hold one tensor. A checkpoint has thousands, and most differ only in their values.
 
-    So one that starts and ends with the same bytes as an earlier one is not parsed again.
+    So one that has the envelope of an earlier one is not parsed again.
     """
 
     def __init__(self) -> None:
-        self._forms: dict[Hashable, _ArchiveForm | None] = {}
+        self._envelopes: dict[Hashable, _Envelope | None] = {}
         self._read_last: dict[int, tuple[int, bytes]] = {}  # by file: an offset, and the bytes from there
 
     def tensor(self, file: InputFile, offset: int, length: int, kind: Hashable) -> SavedTensor:
         """Only archives of one `kind` are compared. Use it under `pickles.reading`."""
-        if form := self._forms.get((kind, length)):
-            head = self._read(file, offset, len(form.head))
-            entry = self._read(file, offset + form.crc_at, _CRC_BYTES + len(form.entry))
-            if head == form.head and entry[_CRC_BYTES:] == form.entry:
-                crc, (dtype, shape, start, strides) = int.from_bytes(entry[:_CRC_BYTES], "little"), form.tensor
-                file.crcs.expect(
-                    form.storage.filename.partition("/")[2], offset + len(head), form.storage.file_size, crc
-                )
+        if known := self._envelopes.get((kind, length)):
+            head = self._read(file, offset, len(known.head))
+            entry = self._read(file, offset + known.crc_at, _CRC_BYTES + len(known.entry))
+            if head == known.head and entry[_CRC_BYTES:] == known.entry:
+                crc, (dtype, shape, start, strides) = int.from_bytes(entry[:_CRC_BYTES], "little"), known.tensor
+                file.crcs.expect(_ONLY_STORAGE, offset + len(head), known.storage_bytes, crc)
                 return SavedTensor(dtype, shape, file.base + offset + start, strides)
         archive = Archive(file, offset, length)
         tensor = archive.tensor(archive.value)
-        self._forms[kind, length] = archive.form(tensor)
+        self._envelopes[kind, length] = archive.envelope(tensor)
         return tensor
 
     def _read(self, file: InputFile, offset: int, length: int) -> bytes:
@@ -291,7 +280,8 @@ class TensorArchives:
             if len(self._read_last) > _FILES_READ_AHEAD:
                 self._read_last.clear()
             with file.opened() as descriptor:
-                start, data = self._read_last[file.base] = offset, os.pread(descriptor, 2 * _MAX_FORM_BYTES, offset)
+                start, data = offset, os.pread(descriptor, 2 * _MAX_ENVELOPE_BYTES, offset)
+            self._read_last[file.base] = start, data
         return data[offset - start : offset - start + length]
 
 

@@ -43,7 +43,7 @@ class ByteRuns(NamedTuple):
     """Ranges of the input files that, end to end, are a tensor. Most sharded tensors are no more than that."""
 
     address: Ints
-    bounds: Ints  # where each starts in the tensor's bytes, and where the last ends
+    bounds: Ints  # where each starts in the tensor's bytes, and where the last ends. They may be a part of it
 
     @staticmethod
     def of(address: Ints, length: Ints) -> ByteRuns:
@@ -150,23 +150,21 @@ class _TensorBoxes(NamedTuple):
 class UnopenedChunks:
     """Chunks whose boxes are known, and whose places are looked up only when a reader comes near them."""
 
-    def __init__(self, cut: _TensorBoxes, open: Callable[[Box], SavedTensor]) -> None:
-        self._cut, self._open, self._parts = cut, open, dict[int, SavedTensor]()
-        self.nbytes = math.prod(cut.shape) * cut.dtype.size
+    def __init__(self, boxes: _TensorBoxes, open: Callable[[Box], SavedTensor]) -> None:
+        self._boxes, self._open, self._parts = boxes, open, dict[int, SavedTensor]()
+        self.nbytes = math.prod(boxes.shape) * boxes.dtype.size
         self._low, self._high = self.nbytes, 0  # the bytes that `_opened` covers
 
     def within(self, low: int, high: int) -> Chunks | ByteRuns:
         """At least the chunks that have bytes from `low` to `high`."""
         if low < self._low or high > self._high:
-            (dtype, shape, boxes, spans, has_runs), parts = self._cut, self._parts
+            (dtype, shape, boxes, spans, has_runs), parts = self._boxes, self._parts
             low, high = min(low, self._low), max(high, self._high)
             near = [number for number, (start, stop) in enumerate(spans) if start < high and low < stop]
             parts |= {number: self._open(boxes[number]) for number in near if number not in parts}
             if has_runs and all(part.contiguous for part in parts.values()):
-                bounds = [spans[near[0]][0], *(spans[number][1] for number in near)]
-                self._opened: Chunks | ByteRuns = ByteRuns(
-                    ints([parts[number].address for number in near]), ints(bounds)
-                )
+                bounds = ints([spans[near[0]][0], *(spans[number][1] for number in near)])
+                self._opened: Chunks | ByteRuns = ByteRuns(ints([parts[number].address for number in near]), bounds)
             else:
                 self._opened = Chunks.of(dtype, shape, [(boxes[number][0], parts[number]) for number in near])
             self._low, self._high = low, high
@@ -190,7 +188,7 @@ class ChunkedTensors:
         self._tensors: list[LoadedTensor | ByteRuns | UnopenedChunks] = []
         self._opening = threading.Lock()
         self._bases = [FIRST_ADDRESS]
-        self._cuts: dict[Hashable, _TensorBoxes] = {}
+        self._known_boxes: dict[Hashable, _TensorBoxes] = {}
         self._disjoint: set[bytes] = set()  # the fingerprints of the sets of chunks that do not overlap
 
     def add_saved(self, tensor: SavedTensor, dtype: DType | None = None) -> int:
@@ -202,31 +200,31 @@ class ChunkedTensors:
 
     def add_chunks(self, chunks: Chunks) -> int:
         """Returns the tensor's address. Chunks that overlap, or leave a gap, are a `ValueError`."""
-        self._check_boxes(chunks.origin, chunks.extent, chunks.shape)
+        self._check_tiling(chunks.origin, chunks.extent, chunks.shape)
         runs = chunks.as_runs()
         return self.add(chunks) if runs is None else self.add_runs(runs)
 
     def add_unopened(self, dtype: DType, shape: Shape, boxes: Sequence[Box], open: Callable[[Box], SavedTensor]) -> int:
         """As `add_chunks`, for a tensor of at least one axis. `open` finds the chunk of a box that is not empty."""
-        if (key := (dtype, shape, *boxes)) not in self._cuts:
-            self._cuts[key] = self._checked_cut(dtype, shape, sorted(boxes))
-        chunks = UnopenedChunks(self._cuts[key], open)
+        if (key := (dtype, shape, *boxes)) not in self._known_boxes:
+            self._known_boxes[key] = self._checked_boxes(dtype, shape, sorted(boxes))
+        chunks = UnopenedChunks(self._known_boxes[key], open)
         if self.lazy and len(boxes) > 1:
             return self.add(chunks)
         opened = chunks.within(0, chunks.nbytes)
         return self.add_runs(opened) if isinstance(opened, ByteRuns) else self.add(opened)
 
-    def _checked_cut(self, dtype: DType, shape: Shape, boxes: Sequence[Box]) -> _TensorBoxes:
+    def _checked_boxes(self, dtype: DType, shape: Shape, boxes: Sequence[Box]) -> _TensorBoxes:
         for box in boxes:
             _check_inside(*box, shape)
         origin, extent = (ints(side) for side in zip(*boxes, strict=True))
-        self._check_boxes(origin, extent, shape)
+        self._check_tiling(origin, extent, shape)
         steps = dense_strides(ints([shape]))[0] * dtype.size
         start, stop = origin @ steps, (origin + extent - 1) @ steps + dtype.size
         has_runs = bool((stop - start == extent.prod(axis=1) * dtype.size).all())
         return _TensorBoxes(dtype, shape, boxes, list(rows_of(start, stop)), has_runs)
 
-    def _check_boxes(self, origin: Ints, extent: Ints, shape: Shape) -> None:
+    def _check_tiling(self, origin: Ints, extent: Ints, shape: Shape) -> None:
         key = fingerprint(origin, extent)
         if key not in self._disjoint and not boxes_disjoint(origin, origin + extent):
             raise ValueError("its chunks overlap")

@@ -10,7 +10,7 @@ from affinec.errors import LimitError, TransferError
 from affinec.formats.archive_output import ALIGNMENT, STRIDED, tensor_archive, torch_dtype, torch_size, value_archive
 from affinec.formats.base import Output, OutputFile, OutputOptions, SmallTensor, file_parts
 from affinec.formats.dcp_state import NestedKeys, flattened
-from affinec.formats.pickles import Constructed, Global, Instance, Pairs, write_pickle
+from affinec.formats.pickle_output import Constructed, Global, Instance, Pairs, write_pickle
 from affinec.formats.state import with_role
 from affinec.geometry.columns import ints
 from affinec.ir.dtypes import DType

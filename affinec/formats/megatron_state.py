@@ -13,7 +13,7 @@ from affinec.errors import FormatError, option, some
 from affinec.formats.archives import Archive
 from affinec.formats.inputs import Stored
 from affinec.formats.megatron_records import OWN_ARGUMENTS, training_arguments
-from affinec.formats.pickles import Global, Instance
+from affinec.formats.pickle_output import Global, Instance
 from affinec.formats.state import RNG_AND_DATA, Settings, StateBuilder, TrainerState, described
 from affinec.ir.layout import Shape
 

@@ -1,4 +1,4 @@
-"""Reads a pickle as plain data, and writes one. Neither imports nor calls anything that the pickle names."""
+"""Reads a pickle as plain data. It neither imports nor calls anything that the pickle names."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import reprlib
 import struct
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -99,6 +99,9 @@ def _measuring(load: Callable[[Any], None]) -> Callable[[Any], None]:
 
 _OPCODES: dict[int, Callable[[Any], None]] = pickle._Unpickler.dispatch
 
+_RecentObjects = dict[bytes, list[Any]]
+"""By the bytes of an object: all that they put in the memo, of which that object is the first."""
+
 
 class _Unpickler(pickle._Unpickler):
     """The one written in Python. The one in C allocates whatever a damaged length or memo index asks for."""
@@ -112,8 +115,9 @@ class _Unpickler(pickle._Unpickler):
     def __init__(self, stream: io.BytesIO, references: list[Any]) -> None:
         super().__init__(stream, encoding="utf-8")
         self._stream, self._data, self._references = stream, stream.getvalue(), references
-        self._recent: dict[type, dict[bytes, list[Any]]] = defaultdict(dict)  # with what those bytes put in the memo
-        self._unbuilt: list[tuple[dict[bytes, list[Any]], int, int]] = []  # its `_recent`, start and place in the memo
+        self._recent: dict[type, _RecentObjects] = defaultdict(dict)
+        # Of each object that awaits its state: its class's `_recent`, where its bytes start, and its place in the memo.
+        self._unbuilt: list[tuple[_RecentObjects, int, int]] = []
         self._nested: dict[int, tuple[int, int, object]] = {}  # by id: depth, items, and the value to keep the id taken
 
     def load(self) -> Any:
@@ -139,7 +143,8 @@ class _Unpickler(pickle._Unpickler):
     def load_newobj(self) -> None:
         """An object whose bytes are those of a recent one of its class is that one, and is not read again.
 
-        Like tensors of a distributed checkpoint have the same description, of their chunks and all.
+        Like tensors of a distributed checkpoint have the same description, of their chunks and all. So a reader must
+        not change a `StandIn`, nor take two that are one object for a tie.
         """
         start, (kind, arguments) = self._stream.tell(), self.stack[-2:]
         may_repeat = self.proto >= 4 and arguments == ()  # earlier protocols number what they remember
@@ -281,76 +286,3 @@ def _held_by(value: StandIn) -> Any:
             data = data.arguments[0].encode("latin1") if isinstance(data, StandIn) else data  # bytes, in protocol 2
             return np.frombuffer(data, code).item()
     return value
-
-
-class Global(NamedTuple):
-    """For `write_pickle`: a class, a function or a constant of a module."""
-
-    module: str
-    name: str
-
-
-class Constructed(NamedTuple):
-    """For `write_pickle`: the result of a call."""
-
-    function: Global | Constructed
-    arguments: tuple[Any, ...]
-    state: Any = None  # that it is then given
-
-
-class Instance(NamedTuple):
-    """For `write_pickle`: an object that is made bare and then given its state. It can be the key of a `Pairs`."""
-
-    kind: Global
-    state: Any
-
-
-class Pairs(NamedTuple):
-    """For `write_pickle`: a dict whose keys cannot be hashed here."""
-
-    items: list[tuple[Any, Any]]
-
-
-class Persistent(NamedTuple):
-    """For `write_pickle`: a reference to something outside the pickle."""
-
-    key: Any
-
-
-class Shared(NamedTuple):
-    """For `write_pickle`: one of its `shared` values, each of which is made only once."""
-
-    number: int
-
-
-def write_pickle(value: Any, shared: Sequence[Any] = ()) -> bytes:
-    """Python's pickler imports every class that it names, and these are torch's. So this writes the opcodes itself."""
-    first = (_opcodes(each) + pickle.LONG_BINPUT + struct.pack("<I", n) + pickle.POP for n, each in enumerate(shared))
-    return pickle.PROTO + b"\2" + b"".join(first) + _opcodes(value) + pickle.STOP
-
-
-def _opcodes(value: Any) -> bytes:
-    match value:
-        case Global(module, name):
-            return pickle.GLOBAL + f"{module}\n{name}\n".encode()
-        case Constructed(function, arguments, state):
-            call = _opcodes(function) + _opcodes(arguments) + pickle.REDUCE
-            return call if state is None else call + _opcodes(state) + pickle.BUILD
-        case Shared(number):
-            return pickle.LONG_BINGET + struct.pack("<I", number)
-        case Instance(kind, state):
-            return _opcodes(kind) + pickle.EMPTY_TUPLE + pickle.NEWOBJ + _opcodes(state) + pickle.BUILD
-        case Persistent(key):
-            return _opcodes(key) + pickle.BINPERSID
-        case Pairs(items):
-            body = b"".join(_opcodes(key) + _opcodes(item) for key, item in items)
-            return pickle.EMPTY_DICT + pickle.MARK + body + pickle.SETITEMS
-        case dict():
-            return _opcodes(Pairs(list(value.items())))
-        case tuple():
-            return pickle.MARK + b"".join(map(_opcodes, value)) + pickle.TUPLE
-        case list():
-            return pickle.EMPTY_LIST + pickle.MARK + b"".join(map(_opcodes, value)) + pickle.APPENDS
-        case str():
-            return pickle.BINUNICODE + struct.pack("<I", len(value.encode())) + value.encode()
-    return pickle.dumps(value, 2)[2:-1]  # None, a bool or a number, without PROTO and STOP

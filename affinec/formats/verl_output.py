@@ -8,7 +8,7 @@ from typing import Any
 from affinec.errors import TransferError
 from affinec.formats.archive_output import STRIDED, ArchiveFrame, ArchiveWriter, torch_dtype, torch_size, value_archive
 from affinec.formats.base import Output, OutputFile, OutputOptions
-from affinec.formats.pickles import Constructed, Global, Instance
+from affinec.formats.pickle_output import Constructed, Global, Instance
 from affinec.formats.state import with_role
 from affinec.geometry.columns import ints
 from affinec.ir.dtypes import DType

@@ -98,6 +98,7 @@ class OverflowGuard(LoadCopier):
 
     def __init__(self, copier: LoadCopier, tensors: Sequence[Tensor], help: str) -> None:
         self._copier, self._tensors, self._help = copier, tensors, help
+        self.reads_any_memory = copier.reads_any_memory
         self._large: set[int] = set()  # the keys of which a value has been seen that keeps its digits
         self._small: dict[int, DType] = {}  # those of which a smaller one but zero has, with the dtype written
 
