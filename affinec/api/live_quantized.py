@@ -27,6 +27,7 @@ from affinec.quant.derived import (
     with_derived,
 )
 from affinec.quant.recognise import Quantized, as_weights, chosen_rule, find_quantization, is_calibrated
+from affinec.quant.scheme import Scheme
 from affinec.quant.unscaled import require_scales
 
 
@@ -35,7 +36,7 @@ def _dtypes(state: GroupState) -> dict[str, DType]:
 
 
 class QuantizedSides:
-    """Both sides, without the scales of activations that only one of them has. The target keeps its own."""
+    """Both sides, with just those scales of activations that both have for one scheme. The target keeps its others."""
 
     def __init__(self, source: GroupState, target: GroupState, quantize: str | None) -> None:
         self._quantize = quantize
@@ -50,8 +51,15 @@ class QuantizedSides:
                     f"only the {state.side} is quantized ({found.method}, as `{found.witness}` shows)",
                     help="that cannot be computed, so both sides must be quantized alike",
                 )
-        self.source = _without_calibration(source, self._in_source, target)
-        self.target = _without_calibration(target, self._in_target, source)
+        stored, wanted = (found.scheme if found else None for found in (self._in_source, self._in_target))
+        if target.preset and not target.entries:
+            wanted = target.preset.scheme if quantize is None else Scheme.parse(quantize)
+        if stored and wanted and not stored.stores_like(wanted):
+            shared: Collection[str] = ()
+        else:
+            shared = source.entries.keys() & (target.entries or source.entries).keys()
+        self.source = _without_calibration(source, shared) if stored else source
+        self.target = _without_calibration(target, shared) if wanted else target
 
     def source_layout(self, wanted: Collection[str]) -> LayoutIR:
         """For a source of DTensors and whole tensors, under the `wanted` names if it can."""
@@ -121,10 +129,8 @@ def _found(state: GroupState, other: GroupState) -> Quantized | None:
     return find_quantization(next(filter(configured_method, configs), {}), state.forms, trusts_shapes=True)
 
 
-def _without_calibration(state: GroupState, found: Quantized | None, other: GroupState) -> GroupState:
-    if not (found and found.scheme and other.entries):
-        return state
-    alone = {name for name in state.entries if is_calibrated(name) and name not in other.entries}
+def _without_calibration(state: GroupState, shared: Collection[str]) -> GroupState:
+    alone = {name for name in state.entries if is_calibrated(name) and name not in shared}
     kept = (each._replace(entries=[e for e in each.entries if e.name not in alone]) for each in state.descriptions)
     return replace(state, descriptions=list(kept)) if alone else state
 

@@ -55,7 +55,7 @@ from affinec.model.transformers.buffers import computed_buffers, set_buffers
 from affinec.model.transformers.child import one_child
 from affinec.plan.planner import plan_transfers
 from affinec.quant.configs import configured_method, quantized_as
-from affinec.quant.derived import as_declared, filled_from, half_dtype, under_file_names, with_derived
+from affinec.quant.derived import as_declared, filled_from, half_dtype, settings_of, under_file_names, with_derived
 from affinec.quant.recognise import chosen_rule, find_quantization, further_components, is_calibrated
 from affinec.quant.scheme import Scheme
 from affinec.quant.unscaled import check_unscaled_casts, refuse_ignored_scales, require_scales
@@ -179,7 +179,7 @@ def _planned(
         Weights(opened.checkpoint, opened.layout, opened.config), layout, state, quantize
     )
     paired = pair(weights, layout, same_memory, thorough=strict is not False)
-    source, layout = paired.source, _made_from(paired.source, paired.target, state, rule)
+    source, layout = paired.source, _filled_from(paired.source, paired.target, state, rule)
     unused = [name for name in paired.unused if not state.ignores(name) and name not in state]
     if unused and strict is not False:
         text = f"{opened.checkpoint.path} has {some(unused)}, which the target lacks"
@@ -220,11 +220,13 @@ def _with_schemes(
     return joined, target, rule
 
 
-def _made_from(source: LayoutIR, target: LayoutIR, state: LiveState, rule: Scheme | None) -> LayoutIR:
-    """The target keeps those scales of activations that the source lacks."""
+def _filled_from(source: LayoutIR, target: LayoutIR, state: LiveState, rule: Scheme | None) -> LayoutIR:
+    """The target keeps those scales of activations that the source lacks, or has for another scheme."""
     if not target.is_quantized:
         return target
-    kept = {name for name in target.tensors if is_calibrated(name) and name not in source.tensors}
+    stored, wanted = settings_of(source), settings_of(target)
+    changes_scheme = stored and wanted and not stored.scheme.stores_like(wanted.scheme)
+    kept = {name for name in target.tensors if is_calibrated(name) and (changes_scheme or name not in source.tensors)}
     buffers = tuple(buffer for buffer in target.buffers if not any(part.tensor in kept for part in buffer.parts))
     rounding = half_dtype({name: as_dtype(each.dtype) for name, each in state.tensors().items()}, state.config)
     return filled_from(source, replace(target, buffers=buffers), rounding, rule)
@@ -270,7 +272,7 @@ def _load_preset(
     rank, tensors = _rank_in(layout, preset, rank), state.tensors()
     if state:
         if layout.is_quantized and dtype is None:
-            layout = as_declared(_made_from(weights.layout, layout, state, preset.scheme if quantize else None))
+            layout = as_declared(_filled_from(weights.layout, layout, state, preset.scheme if quantize else None))
         layout = _as_given(layout, rank, state, weights, casts=dtype is None)
         if dtype is None:
             check_unscaled_casts(weights.layout, layout, opened.config, choices.allow_unscaled)

@@ -176,6 +176,17 @@ def test_calibrated_scales_stay_with_their_scheme(tmp_path):
     assert_same(target, in_files(plain, "nvfp4") | calibrated)
 
 
+def test_a_live_target_takes_no_calibrated_scales_of_another_scheme(tmp_path):
+    name, scheme = UP.replace("weight", "input_scale"), "nvfp4:format=modelopt"
+    source = in_files(PLAIN, "fp8_channel") | {name: torch.tensor(6.0)}
+    wanted = in_files(restored_files(in_files(PLAIN, "fp8_channel"), "fp8_channel"), scheme)
+    like = wanted | {name: torch.tensor(0.0)}  # as the helpers fill a target
+    assert_same(synced(source, like), like)
+    assert_same(loaded(saved(tmp_path / "in", source, config_in("fp8_channel")), like), like)
+    assert_same(synced(source, {}, target_preset="hf", config=CONFIG, quantize=scheme), wanted)
+    assert_same(synced(source, source), source)
+
+
 def test_keep_dtype_and_ignore_take_a_weight_with_all_its_components(tmp_path):
     wanted = in_files(PLAIN, INT4, lambda name: name != UP)
     assert_same(converted(saved(tmp_path / "in", PLAIN, CONFIG), "a", quantize=INT4, keep_dtype=UP)[0][0], wanted)
