@@ -110,8 +110,9 @@ class QuantizedSides:
         layout = preset_layout(*fitted_to_buffers(target.config, preset, target.forms, tensors), tensors)
         if not target.entries and first.is_quantized:
             return first, layout
-        half = None if "dtype" in preset.options else half_dtype(_dtypes(target), target.config)
-        return first, as_declared(filled_from(first, layout, half, rule))
+        named = preset.options.get("dtype")
+        rounding = named if isinstance(named, DType) else half_dtype(_dtypes(target), target.config)
+        return first, as_declared(filled_from(first, layout, rounding, rule))
 
     def _takes_bytes(self) -> bool:
         """Whether a preset that takes any tensors gets the components of a quantized source as such tensors."""

@@ -10,7 +10,7 @@ from affinec.ir.layout import LayoutIR, Shape, Tensor, components_of
 from affinec.ir.quantization import Quantization
 from affinec.quant.configs import Config, Settings
 from affinec.quant.recognise import FP8, Tensors
-from affinec.quant.scheme import Component, Scheme
+from affinec.quant.scheme import Component, Rule, Scheme
 
 _HALVES = (DType.bf16, DType.f16)
 _SCALES = ("_scale", "_scale_2", "_scale_inv")
@@ -163,7 +163,10 @@ def filled_from(source: LayoutIR, target: LayoutIR, rounding: DType | None, rule
     def chosen(name: str, own: Quantization) -> Quantization:
         if name in stored and stored[name].scheme.stores_like(own.scheme) and rule in (None, stored[name].scheme):
             return stored[name]
-        return Quantization(rule or own.scheme, rounding or own.dtype)
+        dtype = source.tensors[name].dtype if name in source.tensors and name not in stored else None
+        # NVFP4 computes its scales in the weight's dtype, which its buffers do not show.
+        is_hidden = own.scheme.rule == Rule.NVFP4 and dtype in _HALVES
+        return Quantization(rule or own.scheme, rounding or (dtype if dtype is not None and is_hidden else own.dtype))
 
     # The name of a derived tensor tells whether it is rounded first, so both sides must agree on the dtypes.
     declared = {name: source.tensors[name] for name in quantized_in(target) if name in source.tensors}

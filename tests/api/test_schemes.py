@@ -118,6 +118,14 @@ def test_state_dicts_and_load_into_need_no_option(tmp_path, scheme):
     assert_same(loaded(plain, wanted, preset="hf"), wanted)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_a_target_of_components_alone_is_quantized_in_the_sources_dtype(tmp_path, dtype):
+    plain = {UP: PLAIN[UP].to(dtype)}
+    wanted = in_files(plain, "nvfp4")
+    assert_same(synced(plain, wanted), wanted)
+    assert_same(loaded(saved(tmp_path / "in", plain, {}), wanted), wanted)
+
+
 def test_quantize_chooses_the_rule_or_for_new_buffers_the_scheme(tmp_path):
     folder, wanted = saved(tmp_path / "a", PLAIN, CONFIG), in_files(PLAIN, INT4 + ",rule=qat")
     assert_same(synced(PLAIN, wanted, quantize="int4:rule=qat"), wanted)
