@@ -41,16 +41,9 @@ class QuantizedSides:
     def __init__(self, source: GroupState, target: GroupState, quantize: str | None) -> None:
         self._quantize = quantize
         self._in_source, self._in_target = _found(source, target), _found(target, source)
-        for state, found, other, in_other in (
-            (source, self._in_source, target, self._in_target),
-            (target, self._in_target, source, self._in_source),
-        ):
-            is_known = found and found.scheme
-            if found and not is_known and other.entries and found.witness not in other.entries and not in_other:
-                raise InvalidMapError(
-                    f"only the {state.side} is quantized ({found.method}, as `{found.witness}` shows)",
-                    help="that cannot be computed, so both sides must be quantized alike",
-                )
+        if not (self._in_source and self._in_target):
+            _refuse_other_method(source, self._in_source, target)
+            _refuse_other_method(target, self._in_target, source)
         stored, wanted = (found.scheme if found else None for found in (self._in_source, self._in_target))
         if target.preset and not target.entries:
             wanted = target.preset.scheme if quantize is None else Scheme.parse(quantize)
@@ -69,9 +62,8 @@ class QuantizedSides:
         tensor_map = _map_towards(source, found, wanted)
         layout = state_layout(source, wanted=wanted, tensor_map=tensor_map.in_files(found.weights, found.scheme))
         weights = tensor_map.only(found.weights).shapes(found.weights)
-        return require_scales(
-            with_derived(layout, found.scheme, weights, model_dtype(_dtypes(source), source.config)), {}, "source"
-        )
+        dtype = model_dtype(_dtypes(source), source.config)
+        return require_scales(with_derived(layout, found.scheme, weights, dtype), {}, "source")
 
     def target_layout(self, first: LayoutIR) -> LayoutIR:
         """For a target of DTensors and whole tensors."""
@@ -87,14 +79,12 @@ class QuantizedSides:
             raise InvalidMapError(
                 f"the target has `{lacking[0]}`, which the source lacks", help="both sides must hold the same model"
             )
-        like = replace(
-            first, tensors=as_in_files(first.tensors.values(), weights, Quantization(found.scheme, DType.f32))
-        )
-        layout = state_layout(target, like, tensor_map=tensor_map.in_files(found.weights, found.scheme))
+        # f32 stands in until `filled_from` settles the dtype. If it stays, it leaves the source's values as they are.
+        like = as_in_files(first.tensors.values(), weights, Quantization(found.scheme, DType.f32))
+        of_components = tensor_map.in_files(found.weights, found.scheme)
+        layout = state_layout(target, replace(first, tensors=like), tensor_map=of_components)
         layout = require_scales(with_derived(layout, found.scheme, weights, DType.f32), {}, "target")
-        return filled_from(
-            first, layout, rounding, rule
-        )  # with no rounding, f32 leaves the source's values as they are
+        return filled_from(first, layout, rounding, rule)
 
     def preset_layouts(self, first: LayoutIR) -> tuple[LayoutIR, LayoutIR]:
         """The source's layout, and the target's preset. Its buffers say whether it is quantized, or else its config."""
@@ -130,6 +120,15 @@ def _found(state: GroupState, other: GroupState) -> Quantized | None:
     return find_quantization(next(filter(configured_method, configs), {}), state.forms, trusts_shapes=True)
 
 
+def _refuse_other_method(state: GroupState, found: Quantized | None, plain: GroupState) -> None:
+    """What is in no scheme can only be copied."""
+    if found and not found.scheme and plain.entries and found.witness not in plain.entries:
+        raise InvalidMapError(
+            f"only the {state.side} is quantized ({found.method}, as `{found.witness}` shows)",
+            help="that cannot be computed, so both sides must be quantized alike",
+        )
+
+
 def _without_calibration(state: GroupState, shared: Collection[str]) -> GroupState:
     alone = {name for name in state.entries if is_calibrated(name) and name not in shared}
     kept = (each._replace(entries=[e for e in each.entries if e.name not in alone]) for each in state.descriptions)
@@ -139,10 +138,8 @@ def _without_calibration(state: GroupState, shared: Collection[str]) -> GroupSta
 def _map_towards(state: GroupState, found: Quantized, wanted: Collection[str]) -> TensorMap:
     """For the weights that the side's tensors stand for."""
     assert found.scheme
-    shapes = {
-        name: shape
-        for name, (_, shape) in before_quantizing(state.forms, found.scheme, found.weights, DType.f32).items()
-    }
+    weights = before_quantizing(state.forms, found.scheme, found.weights, DType.f32)
+    shapes = {name: shape for name, (_, shape) in weights.items()}
     absent = [name for name in shapes if name not in wanted and not is_calibrated(name)] if wanted else []
     lacking = [name for name in absent if not any(twin in wanted for twin in state.tied.get(name, ()))]
     return map_towards(state.config, shapes, lacking, wanted) if lacking else TensorMap()

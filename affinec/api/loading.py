@@ -133,9 +133,8 @@ def load_into(
                     progress = fill()
             else:
                 opened = with_adapter_applied(opened, input, base_only, AdapterUse(memory_beside_caller()))
-                _load_preset(
-                    opened, state, replace(Preset.parse(preset), as_typed=preset), rank, device, choices, quantize
-                )
+                to = replace(Preset.parse(preset), as_typed=preset)
+                _load_preset(opened, state, to, rank, device, choices, quantize)
     for module, values in buffers:
         set_buffers(module, values)
     return progress
@@ -175,9 +174,8 @@ def _planned(
     apart = Description([entry._replace(tied_to=entry.name) for entry in entries], {0: position})
     layout = state_layout(GroupState("target", [apart], None, {}, []), tensor_map=TensorMap())
 
-    weights, layout, rule = _with_schemes(
-        Weights(opened.checkpoint, opened.layout, opened.config), layout, state, quantize
-    )
+    weights = Weights(opened.checkpoint, opened.layout, opened.config)
+    weights, layout, rule = _with_schemes(weights, layout, state, quantize)
     paired = pair(weights, layout, same_memory, thorough=strict is not False)
     source, layout = paired.source, _filled_from(paired.source, paired.target, state, rule)
     unused = [name for name in paired.unused if not state.ignores(name) and name not in state]

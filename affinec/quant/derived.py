@@ -121,35 +121,35 @@ def check_shapes(name: str, shape: Shape, scheme: Scheme, stored: Callable[[str]
 
 def with_derived(layout: LayoutIR, scheme: Scheme, weights: Mapping[str, Shape], dtype: DType) -> LayoutIR:
     """The layout with the components of some weights as derived tensors. `dtype` is as for `before_quantizing`."""
-    stored, forms = layout.tensors, dict[str, Tensor]()
+    stored, instead = layout.tensors, dict[str, Tensor]()
     plain = before_quantizing(layout.forms, scheme, weights, dtype)
     tensors = {name: Tensor(name, *form) if name in weights else stored[name] for name, form in plain.items()}
     for name, shape in weights.items():
         check_shapes(name, shape, scheme, lambda component: stored[component].shape)
         components = components_of(tensors[name], Quantization(scheme, plain[name][0])).values()
-        forms |= {_file_name(each): each for each in components}
-    return _holding(layout, tensors, forms) if forms else layout
+        instead |= {_file_name(each): each for each in components}
+    return _holding(layout, tensors, instead) if instead else layout
 
 
 def under_file_names(layout: LayoutIR) -> LayoutIR:
     """The inverse of `with_derived`."""
     derived = [tensor for tensor in layout.tensors.values() if tensor.derived]
-    forms = {each.name: Tensor(_file_name(each), each.dtype, each.shape) for each in derived}
+    instead = {each.name: Tensor(_file_name(each), each.dtype, each.shape) for each in derived}
     # The values take the place of their weight, in the order of the tensors.
-    values = {each.base: forms[each.name] for each in derived if each.has_elements_of_base}
+    values = {each.base: instead[each.name] for each in derived if each.has_elements_of_base}
     placed = (values.get(name, tensor) for name, tensor in layout.tensors.items() if not tensor.derived)
-    return _holding(layout, {tensor.name: tensor for tensor in placed}, forms) if forms else layout
+    return _holding(layout, {tensor.name: tensor for tensor in placed}, instead) if instead else layout
 
 
 def requantized(layout: LayoutIR, changed: Callable[[str, Quantization], Quantization]) -> LayoutIR:
     """The same buffers, holding each tensor in another quantization that is stored alike."""
-    forms = {}
+    instead = {}
     for name, tensor in layout.tensors.items():
         if derived := tensor.derived:
             quantization = changed(derived.of, derived.quantization)
-            forms[name] = components_of(layout.tensors[derived.of], quantization)[derived.component]
+            instead[name] = components_of(layout.tensors[derived.of], quantization)[derived.component]
     plain = {name: tensor for name, tensor in layout.tensors.items() if not tensor.derived}
-    return _holding(layout, plain, forms) if forms else layout
+    return _holding(layout, plain, instead) if instead else layout
 
 
 def filled_from(source: LayoutIR, target: LayoutIR, rounding: DType | None, rule: Scheme | None = None) -> LayoutIR:
@@ -181,12 +181,12 @@ def as_declared(layout: LayoutIR) -> LayoutIR:
     return replace(layout, buffers=tuple(b._replace(dtype=t.dtype) if t and t.derived else b for b, t in pairs))
 
 
-def _holding(layout: LayoutIR, plain: Mapping[str, Tensor], forms: Mapping[str, Tensor]) -> LayoutIR:
-    """The same buffers, holding `forms` in place of the tensors that they are listed under."""
+def _holding(layout: LayoutIR, plain: Mapping[str, Tensor], instead: Mapping[str, Tensor]) -> LayoutIR:
+    """The same buffers, holding the tensors of `instead` in place of those that they are listed under."""
     buffers = (
         buffer._replace(
-            parts=tuple(p._replace(tensor=forms[p.tensor].name) if p.tensor in forms else p for p in buffer.parts)
+            parts=tuple(p._replace(tensor=instead[p.tensor].name) if p.tensor in instead else p for p in buffer.parts)
         )
         for buffer in layout.buffers
     )
-    return replace(layout, tensors={**plain, **{form.name: form for form in forms.values()}}, buffers=tuple(buffers))
+    return replace(layout, tensors={**plain, **{each.name: each for each in instead.values()}}, buffers=tuple(buffers))

@@ -10,7 +10,7 @@ from affinec.checkpoint.decide.weights import Weights
 from affinec.errors import FormatError, option, some
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
-from affinec.layouts.presets.quantizing import following, leaving_alone
+from affinec.layouts.presets.quantizing import following, leaving_alone, without_scheme
 from affinec.layouts.presets.specs import Config, Preset, tensors_of
 from affinec.quant.configs import ALL_KEYS, Settings, configured_method, settings_in, with_settings
 from affinec.quant.derived import (
@@ -63,12 +63,12 @@ def _config_has_scheme(layout: LayoutIR, config: Config) -> bool:
 def choose_scheme(weights: Weights, to: Preset, dtype: DType | None) -> tuple[Weights, Preset]:
     """Tells the preset whether and how to quantize. A scheme stays unless a dtype or the preset says otherwise."""
     is_stored, stored = bool(quantized_in(weights.layout)), settings_of(weights.layout)
-    if not (is_stored and dtype is None if to.quantizes is None else to.quantizes):
-        to = replace(to, options={**to.options, "fp8": 0}) if to.knows_scales else to
+    stays_quantized = is_stored and dtype is None and to.quantizes is None
+    if not (to.quantizes or stays_quantized):
+        to = without_scheme(to)
     elif not to.knows_scales:
-        message = (
-            f"the checkpoint is {stored.scheme.label if stored else 'quantized'}, and `{to}` has no place for scales"
-        )
+        label = stored.scheme.label if stored else "quantized"
+        message = f"the checkpoint is {label}, and `{to}` has no place for scales"
         raise FormatError(message, help=f"add {option('dtype', 'bf16')} to dequantize it")
     else:
         _check_can_quantize(weights, dtype)
@@ -83,9 +83,8 @@ def choose_scheme(weights: Weights, to: Preset, dtype: DType | None) -> tuple[We
 
 def _check_can_quantize(weights: Weights, dtype: DType | None) -> None:
     if dtype is not None and dtype.size == 1:
-        raise OptionError(
-            f"{option('quantize')} does not go with {option('dtype', str(dtype))}, the other tensors' type"
-        )
+        given = option("dtype", str(dtype))
+        raise OptionError(f"{option('quantize')} does not go with {given}, the other tensors' type")
     if weights.quantization:
         raise weights.quantization.refusal("quantized again", "start from the unquantized model")
     if weights.is_adapter:
@@ -109,10 +108,8 @@ def keep_forms(weights: Weights, to: Preset, patterns: Sequence[str]) -> tuple[P
         if not stored:
             return to, stored
         if not to.knows_scales or not settings:
-            message = (
-                f"{option('keep_dtype')} keeps {some(sorted(stored))} quantized, and `{to}` has no place for scales"
-            )
-            raise FormatError(message)
+            names = some(sorted(stored))
+            raise FormatError(f"{option('keep_dtype')} keeps {names} quantized, and `{to}` has no place for scales")
         unspecified = replace(to, options={key: value for key, value in to.options.items() if key != "fp8"})
         to, plain = following(unspecified, settings, weights.config), weights.tensors.keys() - stored
     elif (both := stored & kept) and not (settings and settings.scheme == to.scheme):
@@ -144,12 +141,14 @@ def config_for(weights: Weights, target: LayoutIR, original: Config) -> Weights:
     if quantized_alike(weights.layout, target) and settings_in(original) and is_whole_model and not lost_calibration:
         kept = {key: original[key] for key in (*ALL_KEYS, "text_config") if key in original}
         return replace(weights, config={**original, **weights.config, **kept})
+    return replace(weights, config=with_settings(weights.config, _for_loaders(settings, target)))
+
+
+def _for_loaders(settings: Settings, target: LayoutIR) -> Settings:
     # Loaders quantize a head that is not listed, even a tied one, which is no tensor of the files.
-    modules = [*settings.unquantized, "lm_head"]
+    modules = dict.fromkeys([*settings.unquantized, "lm_head"])
     if settings.scheme.transposed:  # the module of gpt-oss's experts also has their biases, which are matrices
-        modules = [
-            name for name in modules if not name.endswith(".experts") or f"{name}.down_proj" not in quantized_in(target)
-        ]
-    return replace(
-        weights, config=with_settings(weights.config, settings._replace(unquantized=tuple(dict.fromkeys(modules))))
-    )
+        for name in quantized_in(target):
+            if name.endswith(".experts.down_proj"):
+                modules.pop(name.removesuffix(".down_proj"), None)
+    return settings._replace(unquantized=tuple(modules))

@@ -43,6 +43,12 @@ def following(preset: Preset, settings: Settings | None, config: Config) -> Pres
     return replace(preset, options=options)
 
 
+def without_scheme(preset: Preset) -> Preset:
+    """The preset for the plain model, whatever its options or a config say."""
+    options = {key: value for key, value in preset.options.items() if key != "scheme"}
+    return replace(preset, options=options | {"fp8": 0}) if preset.knows_scales else preset
+
+
 def leaving_alone(preset: Preset, modules: Collection[str]) -> Preset:
     listed = preset.options.get("unquantized", [])
     assert isinstance(listed, list)

@@ -21,7 +21,7 @@ from affinec.layouts.presets.family import Config, family_of, hiding_preset_line
 from affinec.layouts.presets.models import DeclaredModel, declared_model
 from affinec.layouts.presets.near_misses import check_family_is_the_models, check_quantization, check_weights
 from affinec.layouts.presets.preset import Preset, shipped
-from affinec.layouts.presets.quantizing import following
+from affinec.layouts.presets.quantizing import following, without_scheme
 from affinec.model.tensor_map import reexpress
 from affinec.quant.configs import GPT_OSS, Settings, configured_method, settings_in, with_settings
 from affinec.quant.derived import before_quantizing, model_dtype, modules_of
@@ -128,22 +128,20 @@ def fitted_to_buffers(
     components = {name for _, *names in further_components(buffers) for name in names}
     without_scales = {name for name in buffers if name not in components and not is_calibrated(name)}
     if preset.holds_whole_tensors:
-        modules = tuple(
-            name.removesuffix(".weight") for name in buffers if name in without_scales and name.endswith(".weight")
-        )
+        weights = (name for name in buffers if name in without_scales and name.endswith(".weight"))
+        modules = tuple(name.removesuffix(".weight") for name in weights)
     else:
-        unquantized = replace(
-            preset, options={key: value for key, value in preset.options.items() if key != "scheme"} | {"fp8": 0}
-        )
-        weights = tensors and {name: form for name, form in tensors.items() if not is_calibrated(name)}
-        layout = (
-            _layout_of_buffers(plain, unquantized) if weights is None else preset_layout(plain, unquantized, weights)
-        )
-        modules = modules_of(
-            layout.tensors[p.tensor] for b in layout.buffers if b.name in without_scales for p in b.parts
-        )
+        layout = _plain_layout(plain, without_scheme(preset), tensors)
+        parts = (part for buffer in layout.buffers if buffer.name in without_scales for part in buffer.parts)
+        modules = modules_of(layout.tensors[part.tensor] for part in parts)
     settings = Settings(found.scheme, modules)
     return with_settings(plain, settings), following(preset, settings, config)
+
+
+def _plain_layout(config: Config, preset: Preset, tensors: Tensors | None) -> LayoutIR:
+    if tensors is None:
+        return _layout_of_buffers(config, preset)
+    return preset_layout(config, preset, {name: form for name, form in tensors.items() if not is_calibrated(name)})
 
 
 def _as_configured(config: Config, model: DeclaredModel, preset: Preset) -> Preset:
