@@ -106,10 +106,8 @@ def _computed(program: ProgramIR) -> Iterator[tuple[tuple[int, int], Buffer]]:
         for number, tensor in enumerate(program.plan.tensors):
             for use, (_, buffer, part) in enumerate(readings.uses(tensor) if tensor.name in readings.of else ()):
                 sizes = max_by(part.pieces.variant, part.base + part.pieces.blocks.last(LOCAL) + 1, len(buffer.shapes))
-                yield (
-                    (number, use),
-                    Buffer(tensor.name, tensor.dtype, buffer.spread, tuple(zip(sizes.tolist())), (part,)),
-                )
+                shapes = tuple((size,) for size in sizes.tolist())
+                yield (number, use), Buffer(tensor.name, tensor.dtype, buffer.spread, shapes, (part,))
 
 
 def cells_of(program: ProgramIR) -> dict[int, ProcessCells]:
@@ -117,7 +115,7 @@ def cells_of(program: ProgramIR) -> dict[int, ProcessCells]:
     declared = {**program.source.tensors, **program.target.tensors}
     tensors = _Arrays.of(list(declared), [tensor.shape for tensor in declared.values()])
     origin = dict(zip(declared, tensors.starts.tolist(), strict=False))
-    covers = list(_computed(program))
+    as_buffers = list(_computed(program))
     sides = [
         ("source", program.source, 0, {process: rank for rank, process in program.endpoints.source.items()}),
         ("target", program.target, len(program.source.buffers), {p: r for r, p in program.endpoints.target.items()}),
@@ -130,7 +128,7 @@ def cells_of(program: ProgramIR) -> dict[int, ProcessCells]:
             for index, buffer, variant in layout.held_by(rank_of.get(process))
         ]
         rank = sides[0][3].get(process)
-        computed = [(key, buffer) for key, buffer in covers if buffer.spread.variant_of(rank) is not None]
+        computed = [(key, buffer) for key, buffer in as_buffers if buffer.spread.variant_of(rank) is not None]
         held[:0] = [("source", program.source, rank, -1, b, b.spread.variant_of(rank)) for _, b in computed]  # type: ignore[misc]
         names = [f"{side} {buffer.name}" for side, *_, buffer, _ in held]
         buffers = _Arrays.of(names, [buffer.shapes[variant] for *_, buffer, variant in held])

@@ -212,16 +212,8 @@ class ScaleWork(IntEnum):
 
 
 _SCALE_RUN_FIELDS = (
-    "work",
-    "rule",
-    "codes",
-    "dtype",
-    "scale_type",
-    "count",
-    "read",
-    "scales",
-    "factors",
-    "global_scale",
+    *("work", "rule", "codes", "dtype", "scale_type", "count"),
+    *("read", "scales", "factors", "global_scale"),
 )
 SCALE_RUN = np.dtype([(name, np.int64) for name in _SCALE_RUN_FIELDS])
 """The record that makes `count` scales or factors, which follow one another. The last four fields are addresses.

@@ -39,7 +39,7 @@ class ScaleBox(NamedTuple):
     global_scales: int
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def blocks(self) -> int:
         return int(self.extent.prod())
 
     @property
@@ -51,7 +51,7 @@ class ScaleBox(NamedTuple):
         dtype = self.cover.components[component].dtype
         assert dtype is not None
         is_global = component == Component.GLOBAL_SCALE
-        return (self.global_scales, int(self.extent[0]), dtype) if is_global else (self.scales, self.count, dtype)
+        return (self.global_scales, int(self.extent[0]), dtype) if is_global else (self.scales, self.blocks, dtype)
 
 
 class ScaleTable:
@@ -87,10 +87,10 @@ class ScaleTable:
         box = ScaleBox(cover, corner, extent, *map(self.take, sizes))
         self.boxes[space].append(box)
         strides, first = ints([rows * columns, columns, 1]) * F32_BYTES, corner * (self.numbering == LOGICAL)
-        if box.count:
+        if box.blocks:
             self.grids[readings, space - STORED_SCALE] = cover.grid
             self.factors[readings, space - STORED_SCALE] = box.factors - corner @ strides, *strides
-        if space == WANTED_SCALE and box.count:
+        if space == WANTED_SCALE and box.blocks:
             skipped = first @ cover.grid.of_scales.strides
             self.components[readings, COLUMN_OF[Component.SCALES]] = box.scales - skipped * width
         if space == WANTED_SCALE:
@@ -105,10 +105,8 @@ class ScaleTable:
         return place
 
     def clearing_maxima(self) -> Copies:
-        runs = [
-            (self.peaks, self._readings.peak_count),
-            *((box.factors, box.count) for box in self.boxes[WANTED_SCALE]),
-        ]
+        runs = [(self.peaks, self._readings.peak_count)]
+        runs += [(box.factors, box.blocks) for box in self.boxes[WANTED_SCALE]]
         start, count = ints([run for run in runs if run[1]]).reshape(-1, 2).T
         blocks = Blocks(count[:, None], self.address + start[:, None], np.full((len(count), 1, 1), F32_BYTES))
         return Copies.of(blocks.only(0, 0), ZERO, DType.f32)
@@ -143,24 +141,15 @@ class ScaleTable:
         return runs, bounds_of(list(map(len, by_work)))
 
     def _runs(self, box: ScaleBox, work: ScaleWork) -> Iterator[tuple[int, ...]]:
+        """A box with global scales has a run for each matrix, since a run has only one."""
         scheme, dtype = box.cover.quantization
-        kind, stored = (
-            (scheme.rule, scheme.codes, dtype if dtype.size == 2 else DType.f32),
-            box.place_of(Component.SCALES)[2],
-        )
+        kind = scheme.rule, scheme.codes, dtype if dtype.size == 2 else DType.f32
+        _, _, scale_type = box.place_of(Component.SCALES)
         runs = int(box.extent[0]) if box.has_global else 1
         for run in range(runs):
-            count, global_scale = box.count // runs, box.global_scales + run * F32_BYTES
-            factors, scales = box.factors + run * count * F32_BYTES, box.scales + run * count * stored.size
+            count, global_scale = box.blocks // runs, box.global_scales + run * F32_BYTES
+            factors, scales = box.factors + run * count * F32_BYTES, box.scales + run * count * scale_type.size
             if box.has_global and work == ScaleWork.BLOCKS:
                 yield ScaleWork.GLOBAL, *kind, DType.f32, 1, self._first_peak(box) + run * F32_BYTES, global_scale, 0, 0
-            yield (
-                work,
-                *kind,
-                stored,
-                count,
-                factors if work == ScaleWork.BLOCKS else scales,
-                scales,
-                factors,
-                global_scale,
-            )
+            read = factors if work == ScaleWork.BLOCKS else scales  # new factors begin as the maxima
+            yield work, *kind, scale_type, count, read, scales, factors, global_scale

@@ -63,9 +63,7 @@ class Cover(NamedTuple):
 class Reading(NamedTuple):
     use: Use
     words: WholeWords
-    stored: Cover | None = (
-        None  # if the part holds quantized values: their scales, which are fetched from their holders
-    )
+    stored: Cover | None = None  # if the part holds quantized values: their scales, which are fetched
     wanted: Cover | None = None  # if it is to be quantized: the new scales, which are computed
 
     @property
@@ -123,13 +121,12 @@ class Readings:
 
     @cached_property
     def shapes(self) -> dict[Shape, list[int]]:
-        """Those that are computed as components, each with the readings that give it."""
+        """The weights' shapes that the target holds as components, each with the readings that give it."""
         found: dict[Shape, list[int]] = {}
         for number, (use, _, stored, wanted) in enumerate(self.numbered):
             if not stored and not wanted:
-                found.setdefault(self._source.tensors[self._source.tensors[use.part.tensor].base].shape, []).append(
-                    number
-                )
+                base = self._source.tensors[use.part.tensor].base
+                found.setdefault(self._source.tensors[base].shape, []).append(number)
         return found
 
     def numbers_of(self, name: str) -> slice:
@@ -186,9 +183,8 @@ class Readings:
         scheme = quantization.scheme
         if Component.GLOBAL_SCALE not in scheme.components:
             return
-        declared = (
-            self._target.tensors.get(name, self._source.tensors.get(name)) for name in scheme.fused_with(base.name)
-        )
+        names = scheme.fused_with(base.name)
+        declared = (self._target.tensors.get(name, self._source.tensors.get(name)) for name in names)
         fused = [each for each in declared if each and len(each.shape) > 1]
         if components_of(base, quantization)[Component.SCALES].name in self.peaks or not base.numel:
             return
@@ -216,9 +212,8 @@ class Readings:
             help = "add it up in one transfer, and quantize it in a second"
             raise InvalidMapError(f"`{wanted.name}` cannot be computed from a partial sum", where, help)
         if not held.derived and any(storage.dtype not in FLOAT_BITS for storage in by_storage):
-            raise InvalidMapError(
-                f"`{wanted.name}` cannot be computed from a `{held.name}` that is not floating", where
-            )
+            message = f"`{wanted.name}` cannot be computed from a `{held.name}` that is not floating"
+            raise InvalidMapError(message, where)
         rounded_to = wanted.derived.quantization.dtype if wanted.derived else held.dtype
         best = by_storage[readable(list(by_storage), Storage(rounded_to, ONE, ()), held.dtype)[0]]
         if len(by_storage) == 1 or self._holds_all(held, best):

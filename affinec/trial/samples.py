@@ -179,16 +179,13 @@ class Samples:
             if derived and derived.of == base.name:
                 forms = components_of(base, derived.quantization)
                 forms.pop(Component.SHAPE, None)
-                as_read = (
-                    Storage(DType.f32 if form.dtype in FLOAT_BITS else form.dtype, ONE, ()) for form in forms.values()
-                )
-                for each in itertools.product(
-                    *map(self._wholes, (f.name for f in forms.values()), as_read, itertools.repeat(False))
-                ):
-                    components = {
-                        key: flat.view(form.shape) for flat, (key, form) in zip(each, forms.items(), strict=True)
-                    }
-                    yield dequantized(components, derived.scheme).reshape(-1)
+                for wholes in itertools.product(*map(self._as_read, forms.values())):
+                    yield dequantized(dict(zip(forms, wholes, strict=True)), derived.scheme).reshape(-1)
+
+    def _as_read(self, component: Tensor) -> list[torch.Tensor]:
+        """What a component may be when it is dequantized."""
+        storage = _F32 if component.dtype in FLOAT_BITS else Storage(component.dtype, ONE, ())
+        return [flat.view(component.shape) for flat in self._wholes(component.name, storage, False)]
 
     def _addend(self, rank: int, storage: Storage) -> int:
         place, addend = np.unravel_index(rank, self._mesh), 0

@@ -76,8 +76,8 @@ class ScaleReader:
         """Loads the stored scales, and makes their factors."""
         boxes = table.boxes[STORED_SCALE]
         held = [each for box in boxes for kind in box.cover.all_scales for each in self._stored(table, box, kind)]
-        for run in _in_runs(held):
-            workers.run(partial(_load, part) for part in in_tasks(self._copies_to_table(run)))
+        for batch in _in_batches(held):
+            workers.run(partial(_load, part) for part in in_tasks(self._copies_to_table(batch)))
         host_engine().bind_scales(*table.scale_runs()).run(ScaleWork.STORED)
 
     def _stored(self, table: ScaleTable, box: ScaleBox, component: Component) -> Iterator[_Held]:
@@ -103,15 +103,15 @@ class ScaleReader:
 
     def find_maxima(self, table: ScaleTable, boxes: Sequence[tuple[int, ScaleBox]], workers: Workers) -> None:
         """Of some wanted boxes, each after the number of a reading that has a share in it."""
-        for run in _in_runs([self._in_box(*each) for each in boxes]):
-            held = ((each.owner, each.pieces.blocks, self._lowest_shards(each)) for each in run)
+        for batch in _in_batches([self._in_box(*each) for each in boxes]):
+            held = ((each.owner, each.pieces.blocks, self._lowest_shards(each)) for each in batch)
             reading, blocks = self._space.whole_reads(held, self._source, table)
             reads = self._space.as_assignments(reading, blocks, np.full_like(reading, DType.f32), np.ones(len(blocks)))
             workers.run(partial(self._raise_maxima, table, part) for part in in_tasks(reads))
 
     def _in_box(self, number: int, box: ScaleBox) -> _Held:
         (use, words, _, _), grid = self._readings.numbered[number], box.cover.grid
-        if box.count == box.cover.matrices * grid.of_scales.strides[0]:
+        if box.blocks == box.cover.matrices * grid.of_scales.strides[0]:
             return _Held(use, words.elements, number)
         low, high = box.corner * grid.block, (box.corner + box.extent) * grid.block
         return _Held(use, _within(words.elements, grid, low, high), number)
@@ -138,8 +138,8 @@ def _load(assignments: Assignments, gatherer: Gatherer, _: object) -> int:
     return 0
 
 
-def _in_runs(held: list[_Held]) -> Iterator[list[_Held]]:
-    """Runs whose tables of pieces stay small, and are not empty."""
+def _in_batches(held: list[_Held]) -> Iterator[list[_Held]]:
+    """Batches whose tables of pieces stay small, and are not empty."""
     start = count = 0
     for stop, each in enumerate(held, 1):
         count += len(each.pieces.variant)

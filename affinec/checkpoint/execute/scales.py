@@ -29,6 +29,8 @@ from affinec.lower.scale_table import F32_BYTES, ScaleBox, ScaleTable
 from affinec.lower.spaces import AddressSpace
 from affinec.plan.readings import Readings
 
+_BOXES_AT_ONCE = 256
+
 
 class ScaledLowering:
     """A `PlanLowering` for any plan: before it gives assignments, it makes the scales that they need."""
@@ -81,21 +83,21 @@ class _ScaleMaker:
     def _find_peaks(self, boxes: Sequence[NeededBox], workers: Workers) -> None:
         """A global scale needs all of its matrix, and of those that are fused with it."""
         peaks = (self._readings.peaks.get(box.cover.scales.name, -1) for box in boxes)
-        runs: list[list[NeededBox]] = []
+        batches: list[list[NeededBox]] = []
         for name in (name for peak in peaks for name in self._unread.pop(peak, ())):
-            if not runs or len(runs[-1]) > 256 or not _fits(runs[-1], workers):
-                runs.append([])
-            runs[-1] += boxes_for_peaks(self._readings, name)
-        for run in runs:
-            for box in self._table_with_maxima(run, workers).boxes[WANTED_SCALE]:
-                shared = self._peaks[self._readings.peaks[box.cover.scales.name] :][: box.count]
-                np.maximum(shared, self._floats(box.factors, box.count), out=shared)
+            if not batches or len(batches[-1]) > _BOXES_AT_ONCE or not _fits(batches[-1], workers):
+                batches.append([])
+            batches[-1] += boxes_for_peaks(self._readings, name)
+        for batch in batches:
+            for box in self._table_with_maxima(batch, workers).boxes[WANTED_SCALE]:
+                shared = self._peaks[self._readings.peaks[box.cover.scales.name] :][: box.blocks]
+                np.maximum(shared, self._floats(box.factors, box.blocks), out=shared)
 
     def _table_with_maxima(self, boxes: Sequence[NeededBox], workers: Workers) -> ScaleTable:
         table, numbered = ScaleTable(self._readings, LOGICAL), self._readings.numbered
         shares: list[tuple[int, ScaleBox]] = []  # each reading that has a share in a wanted box
         for needed in boxes:
-            if (box := table.add_box(*needed)).count and needed.space == WANTED_SCALE:
+            if (box := table.add_box(*needed)).blocks and needed.space == WANTED_SCALE:
                 shares += [(number, box) for number in range(needed.readings.start, needed.readings.stop)]
         gathered = {number: words for number, _ in shares if (words := numbered[number].words.gathered)}
         for number, words in gathered.items():
@@ -125,7 +127,7 @@ class _ScaleMaker:
 
     def _refuse_overflow(self, box: ScaleBox) -> None:
         """A block's largest magnitude is its factor times the largest code, or for a power of two, near that."""
-        factors, name = abs(self._floats(box.factors, box.count)), box.cover.scales.base
+        factors, name = abs(self._floats(box.factors, box.blocks)), box.cover.scales.base
         peak = float(factors.max(initial=0, where=np.isfinite(factors))) * box.cover.quantization.scheme.codes.largest
         for use in self._needed.get(name, ()):
             if use.buffer.dtype in OVERFLOWS_FROM and peak * use.part.scale >= OVERFLOWS_FROM[use.buffer.dtype]:
@@ -133,7 +135,7 @@ class _ScaleMaker:
                 raise TransferError(message, help="choose a wider dtype")
 
     def _refuse_to_spoil(self, box: ScaleBox) -> None:
-        if not np.isfinite(self._floats(box.factors, box.count).max(initial=0)):
+        if not np.isfinite(self._floats(box.factors, box.blocks).max(initial=0)):
             raise TransferError(
                 f"`{box.cover.scales.base}` has a NaN or an infinity as {box.cover.quantization.dtype}, "
                 "and quantizing would turn its whole block into NaN",

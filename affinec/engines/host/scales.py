@@ -67,7 +67,7 @@ def _make(kernel: ScaleKernel, run: dict[str, Value], index: Value, lanes: int) 
     bits = (_bits(scale) >> 23).to("trunc", I8) if stored == DType.u8 else rounded(scale, DType.f32, stored)
     (run["scales"] + index * stored.size).store(bits)
     if kernel.work == ScaleWork.BLOCKS:
-        (run["factors"] + index * 4).store(_divisor(kernel, maximum, scale, global_scale))
+        (run["factors"] + index * 4).store(_factor(kernel, maximum, scale, global_scale))
 
 
 def _bits(value: Value) -> Value:
@@ -129,7 +129,7 @@ def _with_global(rule: Rule, scale: Value, global_scale: Value) -> Value:
     return scale / global_scale if rule == Rule.NVFP4 else scale * global_scale if rule == Rule.MODELOPT else scale
 
 
-def _divisor(kernel: ScaleKernel, maximum: Value, scale: Value, global_scale: Value) -> Value:
+def _factor(kernel: ScaleKernel, maximum: Value, scale: Value, global_scale: Value) -> Value:
     if kernel.rule == Rule.EVEN:  # a thread that flushes subnormals would else divide zero by zero
         return scale.where(_bits(maximum).equals(0), 1)
     if kernel.rule == Rule.FLOOR:

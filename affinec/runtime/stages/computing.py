@@ -18,6 +18,7 @@ from affinec.runtime.bind.tables import slices, with_staging
 from affinec.runtime.devices import HOST, Device
 
 _HOST_SCRATCH, _GPU_SCRATCH = 2 << 20, 32 << 20
+_SCRATCH = 2  # the space that `with_staging` adds to a copy
 
 
 class _BoundTogether(NamedTuple):
@@ -41,11 +42,8 @@ class ComputingEngine:
         self._capacity = _HOST_SCRATCH if device.name == HOST else _GPU_SCRATCH
         self._scratch: torch.Tensor | None = None
         self._lock = threading.Lock()
-        self.bind_blocks, self.bind_merges, self.bind_scales = (
-            engine.bind_blocks,
-            engine.bind_merges,
-            engine.bind_scales,
-        )
+        self.bind_blocks, self.bind_scales = engine.bind_blocks, engine.bind_scales
+        self.bind_merges = engine.bind_merges
 
     def _plain(self, copies: Copies) -> Copies:
         return replace(copies, blocks=self._space.from_table(copies.blocks, self._table))
@@ -55,16 +53,15 @@ class ComputingEngine:
         plain, computed = np.flatnonzero(~computes), np.flatnonzero(computes)
         bound = [self._engine.bind(self._plain(copies[plain]), plain.searchsorted(bounds), reread)]
         if len(computed):
-            part, reading, reads = self._space.real_reads(copies.blocks[computed], self.memory, self._table)
-            rows = computed[part]
-            part, blocks = self._space.block_copies(
-                reading, reads, self._table, copies.dtypes[rows, WRITE], copies.factor[rows]
-            )
-            order = np.argsort(rows[part], kind="stable")
-            bound.append(
-                self._engine.bind_blocks(blocks[order], rows[part][order].searchsorted(bounds), BlockWork.WRITE)
-            )
+            bound.append(self._bind_values(copies[computed], computed.searchsorted(bounds)))
         return _BoundTogether(bound)
+
+    def _bind_values(self, copies: Copies, bounds: Ints) -> BoundCopies:
+        rows, reading, reads = self._space.real_reads(copies.blocks, self.memory, self._table)
+        write, factor = copies.dtypes[rows, WRITE], copies.factor[rows]
+        parts, block_copies = self._space.block_copies(reading, reads, self._table, write, factor)
+        order = np.argsort(rows[parts], kind="stable")  # cutting has grouped them by grid, and steps need them by row
+        return self._engine.bind_blocks(block_copies[order], rows[parts][order].searchsorted(bounds), BlockWork.WRITE)
 
     def checksums(self, copies: Copies) -> NDArray[np.uint64]:
         computes = self._space.reads_values(copies.blocks.offset[:, READ])
@@ -82,14 +79,10 @@ class ComputingEngine:
         dtype = copies.dtypes[:, WRITE]
         widest = np.full_like(dtype, SIZES[dtype].max())  # so that every element is aligned
         rows, step, position, blocks = slices(copies.blocks, widest, self._capacity)
-        blocks, bounds = (
-            with_staging(blocks, self._scratch.data_ptr() + position, SIZES[dtype[rows]]),
-            bounds_of(np.bincount(step)),
-        )
-        compute = self.bind(
-            replace(copies[rows], blocks=blocks.only(READ, 2)), bounds, np.ones(len(bounds) - 1, dtype=bool)
-        )
-        read, sums = Copies.of(blocks.only(2, WRITE), dtype[rows], dtype[rows]), np.zeros(len(copies), np.uint64)
+        blocks = with_staging(blocks, self._scratch.data_ptr() + position, SIZES[dtype[rows]])
+        bounds, to_scratch = bounds_of(np.bincount(step)), replace(copies[rows], blocks=blocks.only(READ, _SCRATCH))
+        compute = self.bind(to_scratch, bounds, reread=np.ones(len(bounds) - 1, dtype=bool))
+        read, sums = Copies.of(blocks.only(_SCRATCH, WRITE), dtype[rows], dtype[rows]), np.zeros(len(copies), np.uint64)
         for number, some in enumerate(map(slice, bounds[:-1], bounds[1:])):
             compute.run(number)
             np.add.at(sums, rows[some], self._engine.checksums(read[some]))

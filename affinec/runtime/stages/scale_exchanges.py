@@ -82,9 +82,8 @@ class ScaleExchanges:
         self._stage, self._control, (_, fetch, share, _) = stage, main.control, stage.programs
         with all_or_none(main.control):
             device.engine = stage.open(device)
-        self._fetch = fetch and _SmallTransfer(
-            "fetch", fetch, holdings.memory.source.with_adapters, stage.fetched(), main
-        )
+        source = holdings.memory.source.with_adapters
+        self._fetch = fetch and _SmallTransfer("fetch", fetch, source, stage.fetched(), main)
         self._share = share and _SmallTransfer("share", share, stage.maxima(), stage.inboxes(), main)
         if self._share:
             self._share.bind(stage.maxima())
@@ -112,6 +111,5 @@ class ScaleExchanges:
         self._stage.make_scales(self._control.reduce(self._stage.peaks(), largest_peaks) if has_peaks else [])
         self._wait_for_gpus()
         largest = self._stage.largest_values() if self._narrowest else ()
-        return next(
-            filter(None, (too_large(name, "may reach", value, self._narrowest) for name, value in largest)), None
-        )
+        faults = (too_large(name, "may reach", value, self._narrowest) for name, value in largest)
+        return next(filter(None, faults), None)

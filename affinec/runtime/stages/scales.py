@@ -78,19 +78,15 @@ class ScaleStage:
     def _lay_out(self, number: int, variant: int) -> None:
         table, reading = self._table, self.programs.readings.numbered[number]
         if cover := reading.wanted:
-            self._wanted[number] = table.add_box(
-                number, WANTED_SCALE, cover, cover.corner[variant], cover.extent[variant]
-            )
+            box = table.add_box(number, WANTED_SCALE, cover, cover.corner[variant], cover.extent[variant])
+            self._wanted[number] = box
         if cover := reading.stored:
             box = table.add_box(number, STORED_SCALE, cover, cover.corner[variant], cover.extent[variant])
             self._fetched |= {buffer_name(number, each): box.place_of(each) for each in cover.all_scales}
         if gathered := reading.words.gathered:
             start, stop = gathered.bounds[variant : variant + 2].tolist()
-            self._fetched[buffer_name(number, GATHERED)] = (
-                table.add_gathered(number, start, stop),
-                stop - start,
-                reading.dtype,
-            )
+            place = table.add_gathered(number, start, stop)
+            self._fetched[buffer_name(number, GATHERED)] = place, stop - start, reading.dtype
         if inbox := self.programs.inboxes.get(number):
             (count,) = inbox.shapes[variant]
             self._inboxes[number] = table.take(count * F32_BYTES), count, DType.i32
@@ -116,9 +112,8 @@ class ScaleStage:
         self._scales = self._engine.bind_scales(*table.scale_runs())
         self._find_peaks, self._take_inboxes = map(self._raising, (table.finding_peaks(), self._from_inboxes()))
         stored = table.boxes[STORED_SCALE]
-        self._find_largest = self._raising(
-            table.finding_largest(stored, self._largest + F32_BYTES * np.arange(len(stored)), 0)
-        )
+        places = self._largest + F32_BYTES * np.arange(len(stored))
+        self._find_largest = self._raising(table.finding_largest(stored, places, step=0))
         self._computing = ComputingEngine(device, self._space, table)
         return self._computing
 
@@ -153,7 +148,7 @@ class ScaleStage:
     def maxima(self) -> dict[str, torch.Tensor]:
         """The source buffers of `programs.share`."""
         boxes = ((number, self._wanted[number]) for number in self._inboxes)
-        return {str(number): self._view(box.factors, box.count, DType.i32) for number, box in boxes}
+        return {str(number): self._view(box.factors, box.blocks, DType.i32) for number, box in boxes}
 
     def inboxes(self) -> dict[str, torch.Tensor]:
         """Its target buffers."""
