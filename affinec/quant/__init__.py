@@ -6,5 +6,6 @@
     derived.py     between the tensors of files and the derived tensors of a layout
     unscaled.py    keeps values from being parted from their scales
 
-A new scheme is a function in scheme.py and its config. If it has a new `Rule`, that is a few lines in each engine.
+A new scheme is a function in scheme.py and its config. A new `Rule` also needs its `Quotient`, a few lines in each
+engine, and a few in their slow twin, trial/quantizing.py.
 """

@@ -1,4 +1,4 @@
-"""The schemes other than block FP8 where users meet them. tests/frameworks/test_schemes.py has their libraries."""
+"""The schemes other than block FP8 where users meet them. tests/frameworks/quantizers has their libraries."""
 
 import json
 
