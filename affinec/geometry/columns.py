@@ -116,6 +116,11 @@ def distinct(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
     return numbers, order[first]
 
 
+def are_distinct(values: Ints) -> bool:
+    """Several times as fast as `distinct`, since it needs no stable order."""
+    return bool(changes(np.sort(values)).all())
+
+
 def sum_by(groups: Ints, values: NDArray[Any], size: int) -> Ints:
     """The exact sum of each group's values."""
     totals = np.zeros(size, dtype=np.int64)

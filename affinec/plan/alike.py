@@ -125,9 +125,9 @@ class AlikeTensors:
         self._base = np.concatenate([held_at, needed_at])
 
         kinds = np.concatenate([tensor_kinds, -1 - 2 * held_kinds, -2 - 2 * needed_kinds])  # by entry
-        key = base * size + np.arange(size)
-        self._order = order_by(np.concatenate([key, key[first.held], key[second.held]]))
-        runs = np.bincount(np.concatenate([base, base[first.held], base[second.held]]))
+        key = base << 31 | np.arange(size)
+        key = np.concatenate([key, key[first.held], key[second.held]])
+        self._order, runs = order_by(key), np.bincount(key >> 31)
         self._runs = bounds_of(runs[runs > 0])
         self._kind, examples = distinct_runs(self._runs, kinds[self._order])
         self._by_kind, self._kind_bounds = order_by(self._kind), bounds_of(np.bincount(self._kind))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from affinec.errors import LimitError, SpecError, labelled
-from affinec.geometry.columns import Ints, distinct, groups_of, numbered, order_by
+from affinec.geometry.columns import Ints, are_distinct, distinct, groups_of, numbered, order_by
 from affinec.ir.declared import DeclaredTensors
 from affinec.ir.layout import Tensor
 from affinec.ir.names import WILDCARD
@@ -32,6 +32,7 @@ class Catalog:
         self._meter, self._whole = meter, whole
         self._forms: list[Any] = []  # by example. None for a derived one
         self._views: dict[str, View] = {}  # those that have been asked for
+        self._last_asked: tuple[Any, ...] = ()  # how many tensors there were, some names, and the example of each
         self._found: dict[str, tuple[View, ...]] = {}
 
     def copy(self) -> Catalog:
@@ -63,9 +64,10 @@ class Catalog:
             raise OneAtATime
         forms = [None if each.derived else self._whole(each) for each in examples]
         order, example_of, codes = in_order(declarations, names)
-        known, is_new = names.rows_of(codes), np.zeros(len(codes), bool)
-        is_new[distinct(codes)[1]] = True
-        is_new &= known < 0
+        is_new = (known := names.rows_of(codes)) < 0
+        if not are_distinct(codes):
+            number, firsts = distinct(codes)
+            is_new &= firsts[number] == np.arange(len(codes))
         if examples[0].derived and self.tensors.are_derived(known[known >= 0]).all():
             bases = np.concatenate([self.rows_of(each.references, each.shape).ravel() for each in declarations])
             self.tensors.extend(examples, example_of[is_new], codes[is_new], bases[order[is_new]])
@@ -97,10 +99,12 @@ class Catalog:
             return key(self.tensors.example_of[row]) if row >= 0 else None
         if not len(self.tensors):
             return None
-        (rows,) = self.rows_of([name], name.values.shape)
-        self._meter.spend(10 + rows.size // (8 * _NAMES_A_STEP))
-        example_of = np.where(rows < 0, -1, self.tensors.example_of[rows])
-        examples = np.unique(example_of) if np.ptp(example_of) else example_of.ravel()[:1]
+        if self._last_asked[:2] != (len(self.tensors), name):  # presets ask several things of the same names in a row
+            (rows,) = self.rows_of([name], name.values.shape)
+            self._meter.spend(10 + rows.size // (8 * _NAMES_A_STEP))
+            self._last_asked = len(self.tensors), name, np.where(rows < 0, -1, self.tensors.example_of[rows])
+        example_of = self._last_asked[2]
+        examples = np.unique(example_of) if np.ptp(example_of) else example_of.flat[:1]
         keys = [key(example) if example >= 0 else None for example in examples.tolist()]
         if keys.count(keys[0]) < len(keys):
             raise ItemsDiffer(numbered(keys)[examples.searchsorted(example_of)])
@@ -152,8 +156,10 @@ class Matches(GroupedItems):
         return tuple([View(self._forms[example], (name,), True) for name, example in zip(names, examples, strict=True)])
 
     def groups(self) -> list[Ints] | None:
-        examples, example = np.unique(self._tensors.example_of[self.rows], return_inverse=True)
-        form = numbered(map(self._forms.__getitem__, examples.tolist()))[example]
+        example_of = self._tensors.example_of[self.rows]
+        examples, forms = np.flatnonzero(np.bincount(example_of)), np.zeros(len(self._forms), np.int64)
+        forms[examples] = numbered(map(self._forms.__getitem__, examples.tolist()))
+        form = forms[example_of]
         template, _ = self._tensors.names.split(self.rows)
         order = order_by(form, template)
         groups = groups_of(order, form[order], template[order])

@@ -8,7 +8,7 @@ import numpy as np
 
 from affinec.errors import AffinecError, LimitError, SpecError
 from affinec.geometry.columns import (
-    Bools,
+    Bools, are_distinct,
     bounds_of,
     changes,
     distinct,
@@ -80,6 +80,8 @@ class Evaluator(Statements):
     def _refuse_twins(self) -> None:
         """Buffers of one name must be on different ranks."""
         buffers, builder = self._buffers, LayoutBuilder()
+        if are_distinct(ints(buffers.names.codes)):
+            return
         name, _ = distinct(ints(buffers.names.codes))
         rows = order_by(name)
         rows = rows[np.bincount(name)[name[rows]] > 1]
