@@ -142,10 +142,14 @@ class Names:
     def rows_of(self, wanted: Ints) -> Ints:
         """The same for many codes."""
         self._index_new_rows(wanted.size)
-        (codes, rows), found = self._sorted, np.full(wanted.shape, -1)
-        if len(codes):  # the last axis is the outermost loop's, so transposed they come nearly in order
-            place = np.minimum(codes.searchsorted(wanted.T).T, len(codes) - 1)
-            found = np.where(codes[place] == wanted, rows[place], -1)
+        codes, rows = self._sorted
+        if len(codes):
+            place = codes.searchsorted(wanted.T)  # the last axis is the outermost loop's, so they come nearly in order
+            found = rows.take(place, mode="clip")
+            found[codes.take(place, mode="clip") != wanted.T] = -1
+            found = found.T
+        else:
+            found = np.full(wanted.shape, -1)
         if self._recent:
             found[found < 0] = [self._recent.get(code, -1) for code in wanted[found < 0].tolist()]
         return found

@@ -101,7 +101,17 @@ def _part_columns(side: _Side) -> tuple[Ints, Ints, Ints]:
     held = numbered([(part.pieces, id(part.scale), part.partial) for part in parts])
     stored = np.repeat(numbered(map(attrgetter("dtype", "spread"), side.buffers)), counts)
     buffer, part = gather_runs(bounds_of(counts), side.buffer_of)
-    return buffer, ints([each.base for each in parts])[part], distinct(held, stored)[0][part]
+    return buffer, ints([each.base for each in parts])[part], distinct(held, stored)[0].astype(np.int32)[part]
+
+
+def _in_runs(base: Ints, held: Ints, needed: Ints) -> tuple[Ints, Ints]:
+    """The order of the entries, which are the tensors and then the parts, and the bounds of the runs in it."""
+    key = base << 31 | np.arange(len(base))
+    key = np.concatenate([key, key[held], key[needed]])
+    order = order_by(key)
+    key >>= 31
+    lengths = np.bincount(key)
+    return order, bounds_of(lengths[lengths > 0])
 
 
 class AlikeTensors:
@@ -123,12 +133,11 @@ class AlikeTensors:
         (held_in, held_at, held_kinds), (needed_in, needed_at, needed_kinds) = map(_part_columns, sides)
         self._buffer = np.concatenate([held_in, len(first.buffer_of) + needed_in])
         self._base = np.concatenate([held_at, needed_at])
+        del held_at, needed_at  # with millions of parts, fresh memory is much of the time
 
-        kinds = np.concatenate([tensor_kinds, -1 - 2 * held_kinds, -2 - 2 * needed_kinds])  # by entry
-        key = base << 31 | np.arange(size)
-        key = np.concatenate([key, key[first.held], key[second.held]])
-        self._order, runs = order_by(key), np.bincount(key >> 31)
-        self._runs = bounds_of(runs[runs > 0])
+        self._order, self._runs = _in_runs(base, first.held, second.held)
+        narrow = np.min_scalar_type(-2 - max(int(tensor_kinds.max(initial=0)), 2 * len(self._base)))
+        kinds = np.concatenate([tensor_kinds, -1 - 2 * held_kinds, -2 - 2 * needed_kinds], dtype=narrow)  # by entry
         self._kind, examples = distinct_runs(self._runs, kinds[self._order])
         self._by_kind, self._kind_bounds = order_by(self._kind), bounds_of(np.bincount(self._kind))
 
@@ -163,6 +172,6 @@ class AlikeTensors:
         example, alike = gather_runs(self._kind_bounds, self._kind[run])
         shift = self._runs[self._by_kind[alike]] - self._runs[run[example]]
         entries = self._order[places[example] + shift[:, None]]
-        entries = entries[np.argsort(self._in_target[entries[:, 0]])]
+        entries = entries.take(order_by(self._in_target[entries[:, 0]]), axis=0)
         tensors, parts = entries[:, 0], entries[:, 1:] - self._count
         return int(tensors.min()), self._in_target[tensors], self._buffer[parts], self._base[parts]

@@ -8,7 +8,8 @@ import numpy as np
 
 from affinec.errors import AffinecError, LimitError, SpecError
 from affinec.geometry.columns import (
-    Bools, are_distinct,
+    Bools,
+    are_distinct,
     bounds_of,
     changes,
     distinct,

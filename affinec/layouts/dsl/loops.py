@@ -248,8 +248,9 @@ class Loops:
 
     def _in_order(self, runs: list[_Run]) -> Ints:
         tables = [np.concatenate(run.declared) for run in runs]
-        item = np.concatenate([np.tile(run.items, len(table)) for run, table in zip(runs, tables, strict=True)])
-        return np.concatenate([table.reshape(-1, *self.shape) for table in tables])[np.argsort(item, kind="stable")]
+        item = np.concatenate([run.items.repeat(len(table)) for run, table in zip(runs, tables, strict=True)])
+        by_item = np.concatenate([table.swapaxes(0, 1).reshape(-1, *self.shape) for table in tables])
+        return by_item.take(item.argsort(kind="stable"), axis=0)
 
     def _results(self, runs: list[_Run], count: int) -> list[Any]:
         check_list(total := sum(len(run.items) * len(run.results) for run in runs))
