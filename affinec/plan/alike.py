@@ -94,7 +94,7 @@ def _sides(source: LayoutIR, target: LayoutIR, drops: re.Pattern[str]) -> tuple[
     return _declared_side(first, numbers, is_dropped), _declared_side(second, numbers, is_dropped)
 
 
-def _part_columns(side: _Side) -> tuple[Ints, Ints, Ints]:
+def _part_columns(side: _Side) -> tuple[Ints, Ints, np.ndarray]:
     """By part: its buffer, its base, and a number that is equal for parts that differ in no more than those two."""
     parts, counts = list(chain.from_iterable(b.parts for b in side.buffers)), [len(b.parts) for b in side.buffers]
     # These objects are compared by identity, which is quick. The planner joins examples whose objects are equal.
