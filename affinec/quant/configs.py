@@ -93,12 +93,22 @@ def settings_in(config: Config) -> Settings | None:
     return read if isinstance(read, Settings) else None
 
 
+def has_static_activations(config: Config) -> bool:
+    """Whether a model in one of the schemes has calibrated scales for its activations."""
+    found = _found(config)[1]
+    if groups := _groups(found):
+        inputs = (group.get("input_activations") for group in groups)
+        return any(isinstance(each, Mapping) and _word(each.get("dynamic")) != "True" for each in inputs)
+    algorithm = _word((found.get("quantization") or found).get("quant_algo"))
+    return found.get("activation_scheme") == "static" or algorithm.upper() == "NVFP4"
+
+
 def _read(found: Config) -> Settings | str:
     """Or else the feature that no scheme has, which may be empty."""
     method, modelopt = _word(found.get("quant_method")), found.get("quantization") or found
     if method == "fp8":
         return _read_fp8(found)
-    if method == GPT_OSS.method:
+    if method in (GPT_OSS.method, "gpt_oss_mxfp4"):  # as vLLM renames it
         return Settings(GPT_OSS, _modules(found, "modules_to_not_convert"))
     if method == "compressed-tensors":
         return _read_compressed(found)
@@ -125,10 +135,14 @@ def _read_fp8(found: Config) -> Settings | str:
     return Settings(scheme, _modules(found, "modules_to_not_convert", "ignored_layers"))
 
 
+def _groups(found: Config) -> list[Config]:
+    listed = found.get("config_groups")
+    groups = listed.values() if isinstance(listed, Mapping) else ()
+    return [group for group in groups if isinstance(group, Mapping) and isinstance(group.get("weights"), Mapping)]
+
+
 def _read_compressed(found: Config) -> Settings | str:
-    listed, sparsity = found.get("config_groups"), found.get("sparsity_config")
-    groups = [each for each in listed.values() if isinstance(each, Mapping)] if isinstance(listed, Mapping) else []
-    groups = [group for group in groups if isinstance(group.get("weights"), Mapping)]
+    groups, sparsity = _groups(found), found.get("sparsity_config")
     if found.get("transform_config"):
         return "transforms"
     if isinstance(sparsity, Mapping) and _word(sparsity.get("format")) not in ("", "dense"):

@@ -36,7 +36,7 @@ _MARKS = {
 """How the names of some tensors end in each method. The first that is found names the method, if no config does."""
 
 _CHANGING_THE_VALUES = ("weight_zero_point", "weight_g_idx", ".pre_quant_scale")
-_CALIBRATED = ("input_scale", "input_global_scale", ".k_scale", ".v_scale")
+_CALIBRATED = ("input_scale", "input_global_scale", ".q_scale", ".k_scale", ".v_scale", ".prob_scale")
 
 
 class Quantized(NamedTuple):

@@ -87,7 +87,8 @@ def _explained(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor], re
             f"{server} has no place for the trainer's `{refusal.tensor}`, and the other tensors fill its model",
             help=f"if it serves only in training, as a value head does, pass ignore={list(refusal.surplus)}",
         )
-    name, shape = refusal.tensor, list(tensors[refusal.tensor].shape)
+    name = refusal.tensor
+    shape = list(tensors[name].shape if name in tensors else facts.shapes.get(name, ()))  # or it is a calibrated scale
     tokens = config_value(facts.config, "vocab_size")
     if tokens and _BY_TOKEN.search(name) and len(shape) == 2 and shape[0] != tokens:
         return _another_model(

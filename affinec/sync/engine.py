@@ -1,15 +1,13 @@
 """What a worker asks of its engine. An engine's subclasses are in its folder of `integrations/`."""
 
 import contextlib
-import json
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from affinec.sync.needs import ModelFacts
+from affinec.sync.origin import ModelOrigin
 from affinec.sync.skeleton import SkeletonCopier, loadable_tensors
 from affinec.sync.strided import Strided
 
@@ -96,7 +94,7 @@ class WorkerEngine:
         self.place = place  # the rank of its replica in the server, and its own in the replica
         self.size = size  # the workers of its replica
 
-    def facts(self) -> ModelFacts:
+    def origin(self) -> ModelOrigin:
         raise NotImplementedError
 
     def check(self) -> None:
@@ -115,27 +113,3 @@ class WorkerEngine:
 
     def end_update(self, version: str) -> None:
         """Follows the last repacking of a whole update."""
-
-
-def model_facts(model: str, revision: str | None, config: Any, dtype: torch.dtype) -> ModelFacts:
-    """From the model's folder or name, and the config of transformers that the engine has made of it."""
-    found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
-    settings: Any = next(filter(None, found), None)
-    storage = {"dtype": str(dtype), "quantization_config": getattr(settings, "to_dict", lambda: settings)()}
-    storage, values = json.loads(json.dumps([storage, config.to_dict()], default=str, skipkeys=True))
-    return ModelFacts(_shapes_in_files(model, revision), storage, values)
-
-
-def _shapes_in_files(model: str, revision: str | None) -> dict[str, list[int]]:
-    from huggingface_hub import try_to_load_from_cache  # every engine has both
-    from safetensors import SafetensorError, safe_open
-
-    shapes: dict[str, list[int]] = {}
-    try:
-        cached = None if Path(model).is_dir() else try_to_load_from_cache(model, "config.json", revision=revision)
-        for path in (Path(cached).parent if isinstance(cached, str) else Path(model)).glob("*.safetensors"):
-            with safe_open(path, "numpy") as file:
-                shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-    except (OSError, ValueError, SafetensorError):
-        return {}
-    return shapes

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from affinec.errors import TransferError, some
+from affinec.ir.dtypes import as_dtype
 from affinec.ir.layout import Tensor
 from affinec.sync.buffers import Buffers, wait_for_device
 from affinec.sync.engine import WorkerEngine
@@ -35,15 +36,17 @@ class WorkerWeights:
         self, tensors: Mapping[str, Tensor], ignore: Sequence[str], asleep: bool
     ) -> list[ServedModel] | Refusal:
         engine = self.engine
+        own = engine.origin().calibrated_scales(tensors)
+        loaded = {**tensors, **{name: Tensor(name, as_dtype(x.dtype), tuple(x.shape)) for name, x in own.items()}}
         with engine.configured():
-            surveys = survey_models(engine.models, tensors, ignore, asleep)
+            surveys = survey_models(engine.models, loaded, ignore, asleep)
         for survey in surveys:
             if reason := survey.model.why_not_reloadable():
                 raise TransferError(reason)
             if survey.refusal:
                 return survey.refusal
-        samples = [set()] if engine.is_tested else [set(), sample_of(surveys[0], tensors)]
-        return [ServedModel(surveys, tensors, engine.device, sample) for sample in samples]
+        samples = [set()] if engine.is_tested else [set(), sample_of(surveys[0], loaded)]
+        return [ServedModel(surveys, tensors, own, engine.device, sample) for sample in samples]
 
     def start(self, served: ServedModel) -> None:
         """From here they are mixed, until `finish`."""

@@ -66,12 +66,20 @@ def sample_of(survey: Survey, tensors: Mapping[str, Tensor]) -> set[str]:
 
 
 class ServedModel:
-    """One way to fill a worker's models. The tensors of `sample` go whole, although they need not."""
+    """One way to fill a worker's models. The tensors of `sample` go whole, although they need not.
+
+    `own` has the tensors that no trainer sends, which the worker gives to its loader itself in each reload.
+    """
 
     def __init__(
-        self, surveys: Sequence[Survey], tensors: Mapping[str, Tensor], device: torch.device, sample: Iterable[str] = ()
+        self,
+        surveys: Sequence[Survey],
+        tensors: Mapping[str, Tensor],
+        own: Mapping[str, torch.Tensor],
+        device: torch.device,
+        sample: Iterable[str] = (),
     ) -> None:
-        self.device, self._surveys, self._sample = device, surveys, set(sample)
+        self.device, self._surveys, self._own, self._sample = device, surveys, own, set(sample)
         self._uses: dict[str, _BufferUse] = {}
         self._last_numbers: dict[str, int] = {}  # by tensor, of its buffers
         self.needs = Needs({}, [], {}, surveys[0].ties_head, surveys[0].note)
@@ -122,6 +130,7 @@ class ServedModel:
             self._addresses = addresses
         return self._views
 
+    @torch.no_grad()
     def start_reload(self) -> None:
         self._awaited.clear()
         self._opened.clear()
@@ -133,6 +142,8 @@ class ServedModel:
             survey.model.start_reload()
             if survey.model.writes_in_place and survey.trace.constants:
                 self._write_constants(survey, survey.model.weights())
+            if own := sorted(self._own.keys() & (survey.trace.tensors_read | survey.trace.irregular_tensors)):
+                survey.model.load((name, self._own[name].to(self.device, copy=True)) for name in own)
 
     def _modules_written_by(self, buffer: str) -> list[tuple[Reloadable, str]]:
         survey, weight, _ = self._uses[buffer]

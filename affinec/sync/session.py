@@ -180,7 +180,7 @@ class WorkerSession:
         }
 
     def facts(self) -> str:
-        return pack(self._engine.facts())
+        return pack(self._engine.origin().facts())
 
     @collector_paused()
     def survey(self, listed: str, ignore: Sequence[str]) -> list[str]:

@@ -15,7 +15,9 @@ from unittest.mock import MagicMock
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save
 
+from tests.frameworks.vllm_kernels import choose_gpu_kernels
 from tests.frameworks.vllm_server import ENVIRONMENT
 from tests.sync.mock_vllm import MockCore
 
@@ -144,7 +146,7 @@ class _Worker:
     def __init__(self, rank):
         self.pair_rank, self.sizes = rank, None
 
-    def _load(self, folder, dtype, load_format, tp=2, pp=1, dp=1, draft=False, **parallel):
+    def _load(self, folder, dtype, load_format, tp=2, pp=1, dp=1, draft=False, cache="auto", **parallel):
         from vllm import config as configs
         from vllm import distributed
         from vllm.model_executor.model_loader import get_model
@@ -169,6 +171,7 @@ class _Worker:
             model_config=model_config,
             parallel_config=parallel_config,
             speculative_config=speculation,
+            cache_config=configs.CacheConfig(cache_dtype=cache),
             load_config=configs.LoadConfig(load_format=load_format, use_tqdm_on_load=False),
             weight_transfer_config=configs.WeightTransferConfig(backend="affinec"),
         )
@@ -198,7 +201,7 @@ class _Worker:
         self.weight_transfer_engine = WeightTransferEngineFactory.create_engine(
             config.weight_transfer_config, config, self.device, self.model
         )
-        self.initial = _weights(self.model, self.draft)
+        self.initial, self.left_out = _weights(self.model, self.draft), ()
 
     def run(self, method, arguments, keywords):
         return (
@@ -214,27 +217,31 @@ class _Worker:
         """The names of the weights that do not have the bits of vLLM's own load, and how many there are in all."""
         weights, expected = _weights(self.model, self.draft), getattr(self, reference)
         assert weights.keys() == expected.keys()
-        return [name for name in weights if not torch.equal(weights[name], expected[name])], len(weights)
+        compared = [name for name in weights if not any(word in name for word in self.left_out)]
+        return [name for name in compared if not torch.equal(weights[name], expected[name])], len(weights)
 
-    def without_fp8_kernels(self):
-        """This platform has none. The layers are still built and loaded by vLLM, but not repacked."""
-        from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoeBackend
-        from vllm.model_executor.layers.quantization import fp8
+    def leave_out(self, words):
+        """Until the next load, `differing` passes over the names that have one."""
+        self.left_out = words
 
-        fp8.init_fp8_linear_kernel = lambda *_, **__: MagicMock()
-        fp8.select_fp8_moe_backend = lambda *_, **__: (Fp8MoeBackend.TRITON, None)
-        fp8.Fp8LinearMethod.process_weights_after_loading = lambda *_: None
-        fp8.Fp8MoEMethod.process_weights_after_loading = lambda *_: None
+    def choose_gpu_kernels(self):
+        from vllm.model_executor.model_loader import base_loader
 
-    def pretend_a_quantized_cache(self):
-        for module in self.model.modules():
-            if hasattr(module, "kv_cache_dtype"):
-                module.kv_cache_dtype = "fp8"
+        def note_and_repack(model, *arguments, repack=base_loader.process_weights_after_loading):
+            self.loaded = save({name: each.data for name, each in model.named_parameters()})
+            repack(model, *arguments)
+
+        base_loader.process_weights_after_loading = note_and_repack
+        choose_gpu_kernels()
 
     def parameters(self):
-        """As bytes, with their shapes."""
-        shapes = {name: tuple(each.shape) for name, each in self.model.named_parameters()}
-        return {name: (shapes[name], each.numpy()) for name, each in _weights(self.model).items() if name in shapes}
+        """As they were loaded, before any repacking, in the bytes of a safetensors file."""
+        return self.loaded
+
+    def methods(self):
+        """The classes that vLLM has chosen for its layers."""
+        chosen = (getattr(each, "scheme", getattr(each, "quant_method", None)) for each in self.model.modules())
+        return {type(each).__name__ for each in chosen}
 
     def start_weight_update(self):
         pass
@@ -249,7 +256,8 @@ class _Worker:
 def _weights(model, draft=None):
     """As bytes."""
     model = torch.nn.ModuleDict({"target": model, "draft": draft}) if draft else model
-    weights = {
-        name: each.detach().clone(memory_format=torch.contiguous_format) for name, each in model.state_dict().items()
-    }
+    weights = model.state_dict()
+    for prefix, module in model.named_modules():  # with the scales that repacking derives
+        weights |= {f"{prefix}.{name}": x for name, x in vars(module).items() if "scale" in name and torch.is_tensor(x)}
+    weights = {name: each.detach().clone(memory_format=torch.contiguous_format) for name, each in weights.items()}
     return {name: each.flatten().view(torch.uint8) for name, each in weights.items()}

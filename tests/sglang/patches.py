@@ -4,8 +4,11 @@ import hashlib
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
+
+from tests.frameworks.vllm_kernels import marlin_repack
 
 
 def obey_files(folder):
@@ -102,6 +105,37 @@ def load_as_on_a_gpu():
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
     linear._is_cpu = parameter._is_cpu = fp8._is_cpu = FusedMoE.use_padded_loading = False
     qwen3_5._is_cpu = qwen3_next._is_cpu = False
+
+
+def choose_gpu_kernels():
+    """Quantized layers take the methods of a GPU, and SGLang's own code repacks them. Marlin's compiled step has a
+    stand-in, which gives the same shape in another order."""
+    from sglang.srt.layers.quantization import marlin_utils_fp4, modelopt_quant
+    from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
+    from sglang.srt.layers.quantization.compressed_tensors.schemes import (
+        compressed_tensors_w8a8_fp8,
+        compressed_tensors_wNa16,
+        compressed_tensors_wNa16_moe,
+    )
+
+    def repack(b_q_weight, perm, size_k, size_n, num_bits):
+        return marlin_repack(b_q_weight, size_k, size_n, 4)
+
+    compressed_tensors._is_cpu = compressed_tensors_w8a8_fp8._is_cpu = False
+    compressed_tensors.CompressedTensorsConfig._check_scheme_supported = lambda *_, **__: True
+    compressed_tensors_wNa16.gptq_marlin_repack = marlin_utils_fp4.gptq_marlin_repack = repack
+    compressed_tensors_wNa16_moe.gptq_marlin_moe_repack = repack
+    compressed_tensors_wNa16._check_marlin_supports_padded_shape = _nothing
+    blackwell = SimpleNamespace(is_blackwell=True, is_sm100=True, is_sm90=False, is_sm120=False)
+    modelopt_quant.get_platform = lambda: blackwell
+    modelopt_quant.ModelOptNvFp4FusedMoEMethod.create_moe_runner = _without_a_runner
+    torch.cuda.get_device_properties = lambda *_: SimpleNamespace(multi_processor_count=1)
+    torch.Tensor.cuda = lambda tensor: tensor
+    torch.use_deterministic_algorithms(True)  # which fills new memory, so that what no loader writes is alike
+
+
+def _without_a_runner(method, _, config):
+    method.moe_runner_config = config
 
 
 def draft_without_kernels():

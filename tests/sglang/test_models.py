@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 import affinec
+from tests.frameworks.quantized_zoo import ROUTED_EXPERTS_ONLY, save_quantized
 from tests.frameworks.vllm_zoo import randomize, save_as_its_makers_did, save_with_prediction_layer, tiny_model
 from tests.sglang import patches
 from tests.sglang.server import KEY, SglangServer, call
@@ -157,19 +158,51 @@ def test_biases_that_the_engine_computes_without_are_refused(tmp_path):
         connect(model, server.wait().url)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
-def test_block_fp8(serve, tmp_path, kind):
-    def save_in_fp8(model, folder):
-        model.save_pretrained(tmp_path / "plain")
-        affinec.convert(tmp_path / "plain", folder, "hf", quantize="fp8", dtype="bf16")
-
+def saved_in_scheme(kind, folder, scheme, **options):
     sizes = {"intermediate_size": 256, "moe_intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
     latent = {"q_lora_rank": 128, "qk_nope_head_dim": 128, "v_head_dim": 128}
     sizes |= latent if kind == "deepseek_v3" else {"head_dim": 128}
-    model = saved_twice(kind, tmp_path, save_in_fp8, **sizes)
-    server, expected = serve(dtype="bfloat16")
-    assert sum("float8" in digest for digest in expected.values()) > 8
+    return saved_twice(kind, folder, partial(save_quantized, scheme=scheme, **options), **sizes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme", "options"),
+    [
+        ("qwen3_moe", "fp8", {}),
+        ("deepseek_v3", "fp8", {}),
+        ("deepseek_v3", "int4:group=32", ROUTED_EXPERTS_ONLY),
+        ("deepseek_v3", "fp8_channel", ROUTED_EXPERTS_ONLY),
+        ("qwen3", "mxfp8", {}),
+        ("qwen3", "nvfp4:format=modelopt", {"calibrated": True}),
+        ("deepseek_v3", "nvfp4:format=modelopt", {"calibrated": True} | ROUTED_EXPERTS_ONLY),
+    ],
+)
+def test_a_quantized_server(serve, tmp_path, kind, scheme, options):
+    model = saved_in_scheme(kind, tmp_path, scheme, **options)
+    server, expected = serve(patches.choose_gpu_kernels, dtype="bfloat16", kv_cache_dtype="bfloat16")
+    assert sum(digest.startswith(("torch.float8", "torch.int32")) for digest in expected.values()) >= 4
     assert check_updates(model, server, expected).plan.computes
+
+
+@pytest.mark.parametrize(
+    ("kind", "scheme", "method"),
+    [
+        ("qwen3", "fp8_channel", "CompressedTensorsW8A8Fp8"),
+        ("qwen3", "int4", "CompressedTensorsWNA16"),
+        ("qwen3", "mxfp4", "CompressedTensorsW4A16Mxfp4"),
+        ("qwen3", "nvfp4", "CompressedTensorsW4A16Fp4"),
+        ("qwen3", "nvfp4:format=modelopt", "ModelOptNvFp4A16LinearMethod"),
+        ("gpt_oss", "mxfp4", "Mxfp4MoEMethod"),
+    ],
+)
+def test_a_scheme_that_sglang_repacks_for_good_is_refused(tmp_path, kind, scheme, method):
+    model = saved_in_scheme(kind, tmp_path, scheme)
+    settings = {"attention_backend": "triton", "moe_runner_backend": "triton"} if kind == "gpt_oss" else {}
+    with Served(tmp_path / "initial", [patches.choose_gpu_kernels], dtype="bfloat16", **settings) as server:
+        initial = server.wait().bits()
+        with pytest.raises(affinec.TransferError, match=f"repacked `model.layers.0.* with {method}, and cannot"):
+            connect(model, server.url)
+        assert server.differing(initial) == []
 
 
 def test_a_frozen_tower_is_left_out(serve, tmp_path):

@@ -1,5 +1,7 @@
 """A worker's model with a real `load_weights`, and a reload that spoils it and then repacks it."""
 
+from types import SimpleNamespace
+
 import torch
 
 from affinec.sync.engine import Reloadable, WorkerEngine
@@ -7,7 +9,10 @@ from affinec.sync.needs import ModelFacts
 
 
 class MockModule(torch.nn.Module):
-    """It has its worker's share of every tensor's rows. Its loader negates those whose names end in one of `whole`."""
+    """It has its worker's share of every tensor's rows. Its loader negates those whose names end in one of `whole`.
+
+    A tensor may stand for a shape, and then gives its dtype too.
+    """
 
     def __init__(self, shapes, rank, size, whole=()):
         super().__init__()
@@ -16,7 +21,8 @@ class MockModule(torch.nn.Module):
             module, (*path, last) = self, name.split(".")
             for part in path:
                 module = module._modules.setdefault(part, torch.nn.Module())
-            weight = torch.zeros(shape[0] // size, *shape[1:])
+            like = shape if torch.is_tensor(shape) else torch.empty(shape)
+            weight = like.new_zeros(len(like) // size, *like.shape[1:])
             module.register_parameter(last, torch.nn.Parameter(weight, requires_grad=False))
 
     def load_weights(self, tensors):
@@ -52,7 +58,7 @@ class MockModel(Reloadable):
 
     def spoil(self):
         for parameter in self.module.parameters():
-            parameter.data.fill_(torch.nan)
+            parameter.data.fill_(torch.nan if parameter.is_floating_point() else 77)
 
     def load(self, tensors):
         assert self.reloading
@@ -85,5 +91,5 @@ class MockEngine(WorkerEngine):
         self._facts = ModelFacts(files, dict(storage), dict(config))
         vars(self).update(traits)
 
-    def facts(self):
-        return self._facts
+    def origin(self):
+        return SimpleNamespace(facts=lambda: self._facts, calibrated_scales=lambda _: {})

@@ -9,8 +9,9 @@ import torch
 
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import Tensor
-from affinec.sync.engine import Reloadable, WorkerEngine
+from affinec.sync.engine import Reloadable
 from affinec.sync.reload import WorkerWeights
+from tests.sync.mock_model import MockEngine
 
 SHAPE = (4, 6, 2)
 
@@ -29,7 +30,9 @@ class OneWeight(torch.nn.Module):
 def updated(shape, load, dtype=torch.float32):
     """Fills a model as a worker would. Returns whether the tensor went whole."""
     tensor, model, oracle = torch.randn(SHAPE), OneWeight(shape, load, dtype), OneWeight(shape, load, dtype)
-    weights = WorkerWeights(WorkerEngine([Reloadable(model, None)], torch.device("cpu"), (0, 0), 1))
+    engine = MockEngine({}, 0, 1)
+    engine.models = [Reloadable(model, None)]
+    weights = WorkerWeights(engine)
     (served,) = weights.survey({"x": Tensor("x", DType.f32, SHAPE)}, (), asleep=False)
     assert (model.w == 7).all() and not model.table.any(), "a trace changes nothing"
     arrived = {

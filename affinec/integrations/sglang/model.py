@@ -13,8 +13,9 @@ from torch.nn.parameter import is_lazy
 
 from affinec.errors import TransferError
 from affinec.integrations.sglang import HANDLER
-from affinec.sync.engine import Reloadable, WorkerEngine, model_facts
-from affinec.sync.needs import ModelFacts
+from affinec.quant.recognise import is_calibrated
+from affinec.sync.engine import Reloadable, WorkerEngine
+from affinec.sync.origin import ModelOrigin
 from affinec.sync.protocol import ASLEEP
 from affinec.sync.skeleton import SkeletonCopier, without_memory
 from affinec.sync.supervisor import MIXED
@@ -63,8 +64,14 @@ def _form(tensor: torch.Tensor | None) -> object:
     return tensor is not None and (tensor.shape, tensor.stride(), tensor.dtype)
 
 
+def _is_for_activation_order(name: str) -> bool:
+    """INT4 experts have such parameters even if no checkpoint fills them, and repacking then empties them."""
+    return "g_idx" in name
+
+
 def _is_repacked(module: Module, parameters: dict[str, Any]) -> bool:
-    return any(_form(each) != _form(parameters.get(name)) for name, each in _built.get(module, {}).items())
+    built = (item for item in _built.get(module, {}).items() if not _is_for_activation_order(item[0]))
+    return any(_form(each) != _form(parameters.get(name)) for name, each in built)
 
 
 def _can_be_restored(module: Module) -> bool:
@@ -118,7 +125,7 @@ class SglangModel(Reloadable):
         return _SglangSkeleton(self.module).skeleton()
 
     def may_stay_unloaded(self, skeleton: Module, name: str, weight: torch.Tensor) -> bool:
-        return not isinstance(weight, torch.nn.Parameter) or name.endswith((".k_scale", ".v_scale"))
+        return not isinstance(weight, torch.nn.Parameter) or is_calibrated(name) or _is_for_activation_order(name)
 
     def why_not_frozen(self, name: str) -> str:
         from sglang.srt.runtime_context import get_context
@@ -133,7 +140,7 @@ class SglangModel(Reloadable):
     def why_not_reloadable(self) -> str:
         for name, module in self._repacked.items():
             if not _can_be_restored(module):
-                method = type(getattr(module, "quant_method", module)).__name__
+                method = type(getattr(module, "scheme", None) or getattr(module, "quant_method", module)).__name__
                 return f"SGLang has repacked `{name}` with {method}, and cannot undo that for a reload"
         return self._updater.load_rejection("a sync") or ""
 
@@ -169,8 +176,8 @@ class SglangWorker(WorkerEngine):
         super().__init__(list(map(SglangModel, runners)), device, (0, rank), size)
         self.takes_turns = parallel.pp_size > 1
 
-    def facts(self) -> ModelFacts:
-        return model_facts(self._config.model_path, self._config.revision, self._config.hf_config, self._config.dtype)
+    def origin(self) -> ModelOrigin:
+        return ModelOrigin(self._config.model_path, self._config.revision, self._config.hf_config, self._config.dtype)
 
     def begin_update(self) -> None:
         scheduler = self._manager.scheduler

@@ -25,8 +25,9 @@ from vllm.model_executor.models import utils
 from vllm.utils import nccl
 
 from affinec.integrations.vllm.scheduler import lacking
-from affinec.sync.engine import Reloadable, WorkerEngine, model_facts
-from affinec.sync.needs import ModelFacts
+from affinec.quant.recognise import is_calibrated
+from affinec.sync.engine import Reloadable, WorkerEngine
+from affinec.sync.origin import ModelOrigin
 from affinec.sync.skeleton import SkeletonCopier, loadable_tensors, without_memory
 from affinec.sync.strided import Strided
 
@@ -123,7 +124,8 @@ class VllmModel(Reloadable):
         # The server began with dummy weights, or kept no record. These are the kinds that vLLM lets a checkpoint lack.
         method = getattr(module, "quant_method", None)
         computed_scale = getattr(method, "uses_meta_device", False) and "scale" in own_name
-        return not isinstance(weight, torch.nn.Parameter) or isinstance(method, BaseKVCacheMethod) or computed_scale
+        is_optional = isinstance(method, BaseKVCacheMethod) or is_calibrated(name) or not weight.numel()
+        return not isinstance(weight, torch.nn.Parameter) or is_optional or computed_scale
 
     def is_declared_frozen(self, name: str) -> bool:
         return self._survives_sleep(name)
@@ -206,9 +208,9 @@ class VllmWorker(WorkerEngine):
         major, minor, *_ = vllm.__version__.split(".")
         self.is_tested = major == "0" and minor in map(str, TESTED_RELEASES)
 
-    def facts(self) -> ModelFacts:
+    def origin(self) -> ModelOrigin:
         model = self._config.model_config
-        return model_facts(model.model, model.revision, model.hf_config, model.dtype)
+        return ModelOrigin(model.model, model.revision, model.hf_config, model.dtype)
 
     def check(self) -> None:
         for model in self.models:
