@@ -9,11 +9,11 @@ from affinec.ir.layout import LayoutIR
 from affinec.ir.quantization import Quantization
 from affinec.layouts.dtensor.group_state import GroupState
 from affinec.layouts.dtensor.state_layout import state_layout
-from affinec.layouts.presets.quantizing import quantizing
+from affinec.layouts.presets.quantizing import following, quantizing
 from affinec.layouts.presets.specs import fitted_to_buffers, preset_layout, tensors_of
 from affinec.model.pairing import map_towards
 from affinec.model.tensor_map import TensorMap
-from affinec.quant.configs import configured_method, with_settings
+from affinec.quant.configs import configured_method, settings_in, with_settings
 from affinec.quant.derived import (
     as_declared,
     as_in_files,
@@ -46,7 +46,7 @@ class QuantizedSides:
             _refuse_other_method(target, self._in_target, source)
         stored, wanted = (found.scheme if found else None for found in (self._in_source, self._in_target))
         if target.preset and not target.entries:
-            wanted = target.preset.scheme if quantize is None else Scheme.parse(quantize)
+            wanted = _scheme_of_new_buffers(target) if quantize is None else Scheme.parse(quantize)
         if stored and wanted and not stored.stores_like(wanted):
             shared: Collection[str] = ()
         else:
@@ -113,6 +113,13 @@ class QuantizedSides:
         if not self.target.entries:
             return True
         return bool(ours and ours.scheme and theirs and theirs.scheme and ours.scheme.name == theirs.scheme.name)
+
+
+def _scheme_of_new_buffers(target: GroupState) -> Scheme | None:
+    """A preset that does not cut by heads keeps a quantized source as it is, whatever the config says."""
+    assert target.preset
+    settings = settings_in(target.config) if target.preset.cuts_by_heads else None
+    return following(target.preset, settings, target.config).scheme
 
 
 def _found(state: GroupState, other: GroupState) -> Quantized | None:

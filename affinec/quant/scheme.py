@@ -198,8 +198,15 @@ def _mxfp4(rule: str, format: str) -> Scheme:
     return gpt_oss if format == "gpt_oss" else scheme
 
 
+def _fused_also(modules: list[str]) -> tuple[tuple[str, ...], ...]:
+    """The engines' sets and a further one, which takes in those that it meets."""
+    met = [each for each in _FUSED if set(each) & set(modules)]
+    joined = tuple(dict.fromkeys([*modules, *(module for each in met for module in each)]))
+    return joined, *(each for each in _FUSED if each not in met)
+
+
 def _nvfp4(format: str, fused: str) -> Scheme:
-    sets = _FUSED if fused == "engines" else (tuple(fused.split("+")),)
+    sets = _FUSED if fused == "engines" else _fused_also(fused.split("+"))
     suffixes = "_packed", "_scale", "_global_scale"
     scheme = Scheme("compressed-tensors", Codes.FP4, DType.u8, (1, 16), DType.f8e4m3, Rule.NVFP4, suffixes, fused=sets)
     modelopt = scheme._replace(method="modelopt", rule=Rule.MODELOPT, suffixes=("", "_scale", "_scale_2"))
@@ -228,7 +235,7 @@ def _parse(text: str, like: Scheme | None) -> Scheme:
         known = f"the schemes are {', '.join(_SCHEMES)}, written like int4:group=32"
         if name.startswith(("gptq", "awq")):
             raise SpecError(f"{name.upper()} needs calibration, so it cannot be computed from weights", help=known)
-        raise SpecError(f"unknown scheme `{name}`", help=", and ".join(filter(None, [suggest(name, _SCHEMES), known])))
+        raise SpecError(f"unknown scheme `{name}`", help=" ".join(filter(None, [suggest(name, _SCHEMES), known])))
     options: dict[str, int | str] = {}
     for item in filter(str.strip, rest.split(",")):
         key, _, value = (part.strip() for part in item.partition("="))

@@ -4,13 +4,14 @@ A model may also be a plain cast to 8 bits, which has no scales. So where nothin
 the user may say so.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from affinec.errors import InvalidMapError, option, some
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
 from affinec.quant.configs import Config, configured_method, settings_in
-from affinec.quant.recognise import find_quantization, further_components
+from affinec.quant.recognise import Tensors, find_quantization, further_components, is_calibrated
+from affinec.quant.scheme import Component, Scheme
 
 _EIGHT_BITS = (DType.f8e4m3, DType.f8e5m2)
 
@@ -23,6 +24,25 @@ def refuse_ignored_scales(ignored: Collection[str], names: Collection[str], opti
                 f"{option} matches `{scales}` but not `{values}`, and values mean nothing without their scales",
                 help="leave out both or neither; weights are quantized and dequantized as the target needs",
             )
+
+
+def faulty_scales(tensors: Tensors, scheme: Scheme) -> Iterator[str]:
+    """In words, each scale that is missing or misshapen beside values of the scheme."""
+    suffixes = scheme.components
+    values, own = suffixes[Component.VALUES], tuple(filter(None, suffixes.values()))
+    other_scales = (name for name in tensors if "scale" in name and not name.endswith(own) and not is_calibrated(name))
+    stored_otherwise = {name.rpartition(".")[0] for name in other_scales}
+    for name, (dtype, shape) in tensors.items():
+        weight = name.removesuffix(values)
+        is_values = name.endswith(values) and weight.endswith(("weight", "_proj")) and dtype == scheme.word
+        if not is_values or len(shape) - scheme.transposed < 2 or name.rpartition(".")[0] in stored_otherwise:
+            continue
+        scales = weight + suffixes[Component.SCALES]
+        needed = (weight + suffixes[each] for each in (Component.SCALES, Component.GLOBAL_SCALE) if each in suffixes)
+        yield from (f"`{each}` is missing" for each in needed if each not in tensors)
+        wanted = scheme.shape_of(Component.SCALES, scheme.weight_shape(shape))
+        if scales in tensors and tensors[scales][1] != wanted:
+            yield f"`{scales}` has the shape {list(tensors[scales][1])} and not {list(wanted)}"
 
 
 def require_scales(layout: LayoutIR, config: Config, side: str) -> LayoutIR:

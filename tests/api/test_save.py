@@ -209,6 +209,16 @@ def test_a_tie_that_memory_has_lost_is_judged_by_the_values(change, tmp_path):
     assert ("lm_head.weight" in load_file(tmp_path / "out/model.safetensors")) == bool(change)
 
 
+@pytest.mark.parametrize("scheme", ["fp8", "int4:group=32", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_weight_that_would_spoil_its_block_is_refused(scheme, value, tmp_path):
+    model = tiny("llama", hidden_size=32, intermediate_size=32, head_dim=8, num_hidden_layers=1)
+    model.model.layers[0].mlp.down_proj.weight.data[3, 5] = value
+    with pytest.raises(affinec.TransferError, match=r"down_proj\.weight` has a NaN or an infinity"):
+        affinec.save(model, tmp_path / "out", to="hf", quantize=scheme)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_module_with_no_config_keeps_both_names_of_a_tie(tmp_path):
     model = nn.ModuleDict({"inner": nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), "other": nn.Linear(1, 1)})
     model.inner[1].weight = model.inner[0].weight

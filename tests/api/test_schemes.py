@@ -100,7 +100,8 @@ def test_gpt_oss_goes_to_its_own_form_and_back_with_the_same_values(tmp_path):
     assert_same(synced(plain, got), in_files(plain, scheme))
     assert_same(loaded(tmp_path / "a", plain), back)
     for options, words in [
-        ({"quantize": INT4}, "no loader reads one in int4"),
+        ({"quantize": INT4}, "only in gpt-oss's own form"),
+        ({"quantize": "fp8"}, "only in gpt-oss's own form"),
         ({"to": "vllm", "quantize": "mxfp4"}, "take `hf`"),
     ]:
         with pytest.raises(affinec.SpecError, match=words):
@@ -228,8 +229,13 @@ INT4_FILES, HUGE = in_files(PLAIN, INT4), PLAIN | {UP: PLAIN[UP] + 1e5}
         (PLAIN | {UP: PLAIN[UP] / 0}, CONFIG, {"quantize": "nvfp4"}, f"`{UP}` has a NaN or an infinity"),
         (in_files(HUGE, "mxfp4"), config_in("mxfp4"), {"dtype": "f16"}, f"`{UP}` give values up to .* f16"),
         (INT4_FILES, CONFIG, {"dtype": "bf16"}, "quantized .compressed-tensors"),
-        (INT4_FILES, config_in("int4:group=64"), {"dtype": "bf16"}, "right `group_size`"),
-        (INT4_FILES | {UP + "_scale": None}, config_in(INT4), {"dtype": "bf16"}, f"as `{PACKED}` shows"),
+        (INT4_FILES, config_in("int4:group=64"), {}, r"has the shape \[\d+, 2\] and not \[\d+, 1\]"),
+        (INT4_FILES, config_in("int4:group=64"), {"dtype": "bf16", "allow_mismatch": True}, "right `group_size`"),
+        (INT4_FILES | {UP + "_scale": None}, config_in(INT4), {"dtype": "bf16"}, f"`{UP}_scale` is missing"),
+        (in_files(PLAIN, "nvfp4") | {UP + "_global_scale": None}, config_in("nvfp4"), {}, "global_scale` is missing"),
+        (in_files(PLAIN, "mxfp8") | {UP + "_scale": None}, config_in("mxfp8"), {}, "_scale` is missing"),
+        (PLAIN, CONFIG, {"quantize": "fp8", "keep_dtype": "*experts.0.*"}, "some of a layer's experts, but not"),
+        (PLAIN, CONFIG, {"quantize": "mxfp4:format=gpt_oss"}, "named as gpt-oss's experts"),
         (INT4_FILES, config_in(INT4), {"ignore": "*_scale"}, "mean nothing without their scales"),
         (INT4_FILES, with_weights_as(num_bits=8), {"dtype": "bf16"}, "8-bit int by group"),
         (INT4_FILES, with_weights_as(symmetric=False), {"dtype": "bf16"}, "with zero points"),
@@ -243,6 +249,18 @@ def test_refusals_of_convert(tmp_path, tensors, config, options, words):
     with pytest.raises(affinec.AffinecError, match=f"(?s){words}"):
         converted(saved(tmp_path / "in", tensors, config), "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_scales_under_another_name_are_copied(tmp_path):
+    tensors = in_files(PLAIN, "mxfp8")
+    tensors[UP.replace("weight", "scale")] = tensors.pop(UP + "_scale")
+    assert_same(converted(saved(tmp_path / "in", tensors, config_in("mxfp8")), "out")[0][0], tensors)
+
+
+def test_a_further_fused_set_never_parts_those_of_the_engines():
+    scheme = Scheme.parse("nvfp4:fused=q_proj+o_proj")
+    assert sorted(scheme.fused_with("a.k_proj.w")) == [f"a.{letter}_proj.w" for letter in "koqv"]
+    assert scheme.fused_with("a.up_proj.w") == ["a.gate_proj.w", "a.up_proj.w"]
 
 
 def test_a_transfer_refuses_scales_that_give_more_than_the_target_holds():

@@ -15,6 +15,7 @@ from affinec.api.program import Program, compile
 from affinec.api.save.windows import FileRange, OutputWindows, Round
 from affinec.checkpoint.decide.layouts import whole_layout
 from affinec.checkpoint.execute.destination import Destination
+from affinec.checkpoint.execute.scales import spoilt_block
 from affinec.checkpoint.execute.system import PAGE, page_aligned
 from affinec.cluster.agreement import all_or_none
 from affinec.cluster.control import Control
@@ -26,6 +27,7 @@ from affinec.ir.budget import StagingBudget
 from affinec.ir.layout import LayoutIR, Spec
 from affinec.layouts.dtensor.live_state import LiveState
 from affinec.lower.spaces import Bytes
+from affinec.quant.scheme import Component
 from affinec.runtime.bind.buffers import torch_dtype
 from affinec.runtime.stats import TransferStats
 from affinec.runtime.transfer import Transfer
@@ -91,6 +93,9 @@ class LiveWriter:
                 Transfer(program, *sides, self._group, timeout=control.timeout, refuses_overflow=True) as transfer,
             ):
                 stats = transfer.run(verify)
+            if round.target.is_quantized:
+                with all_or_none(control):
+                    _refuse_spoilt_blocks(round.target, control.process, sides[1])
             yield round.ranges, window, stats
 
     def _compile(self, source: LayoutIR, target: LayoutIR) -> Program:
@@ -116,6 +121,16 @@ class LiveWriter:
             views[buffer.name] = torch.from_numpy(window[start:end]).view(dtype)
         window[end:] = 0
         return _side("target", views)
+
+
+def _refuse_spoilt_blocks(target: LayoutIR, process: int, values: Mapping[str, Any]) -> None:
+    """A block with a NaN or an infinity has such a scale. As an exponent in a byte, that is 255."""
+    for _, buffer, _ in target.held_by(process):
+        derived = target.tensors[buffer.parts[0].tensor].derived if buffer.parts else None
+        if derived and derived.component == Component.SCALES:
+            scales = values[buffer.name]
+            if not (scales != 255 if scales.dtype == torch.uint8 else scales.float().isfinite()).all():
+                raise spoilt_block(derived)
 
 
 def _side(name: str, values: Mapping[str, Any]) -> LiveState:

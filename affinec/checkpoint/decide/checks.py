@@ -5,7 +5,7 @@ from dataclasses import replace
 from affinec.checkpoint.decide.advice import remedy
 from affinec.checkpoint.decide.targets import is_other_head
 from affinec.checkpoint.decide.weights import Choices, Weights
-from affinec.errors import FormatError, option, some
+from affinec.errors import FormatError, first_few, option, some
 from affinec.formats.safetensors import Safetensors
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
@@ -13,9 +13,10 @@ from affinec.layouts.presets.specs import Preset
 from affinec.model.description import Model
 from affinec.model.identify import Origin, identify
 from affinec.model.transformers.child import one_child
-from affinec.quant.configs import configured_method, is_never_plain, with_settings
+from affinec.quant.configs import configured_method, is_never_plain, settings_in, with_settings
 from affinec.quant.derived import before_quantizing
 from affinec.quant.recognise import find_quantization
+from affinec.quant.unscaled import faulty_scales
 
 
 def _refuse(weights: Weights, choices: Choices, text: str, help: str) -> Weights:
@@ -27,6 +28,17 @@ def _refuse(weights: Weights, choices: Choices, text: str, help: str) -> Weights
 
 def _or_as_they_are(help: str) -> str:
     return f"{help}; {option('allow_mismatch', True)} takes the weights as they are"
+
+
+def check_components(weights: Weights, choices: Choices) -> Weights:
+    """Also of a model that is only copied, since a loader may take missing scales for ones."""
+    settings = None if weights.layout.is_quantized else settings_in(weights.config)
+    if not (settings and (faults := list(faulty_scales(weights.tensors, settings.scheme)))):
+        return weights
+    text = f"the config says that the model is in {settings.scheme}, but {first_few(faults, 3)}"
+    return _refuse(
+        weights, choices, text, f"fetch the checkpoint again, or name its own config with {option('config')}"
+    )
 
 
 def check_quantization(weights: Weights, to: Preset | None, dtype: DType | None) -> None:

@@ -9,6 +9,7 @@ from affinec.checkpoint.decide.advice import adapter_refusal
 from affinec.checkpoint.decide.casts import kept_tensors, matching
 from affinec.checkpoint.decide.checks import (
     check_against_config,
+    check_components,
     check_integers,
     check_order,
     check_quantization,
@@ -48,7 +49,7 @@ from affinec.quant.unscaled import check_read_values
 def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: int) -> tuple[Weights, LayoutIR]:
     """The source, and the target that the preset `to` or else the spec makes of it."""
     weights = leaving_ignored(Weights(opened.checkpoint, opened.layout, opened.config), choices.ignore)
-    weights = read_quantized(weights, to, choices.dtype)
+    weights = read_quantized(check_components(weights, choices) if to else weights, to, choices.dtype)
     check_quantization(weights, to, choices.dtype)
     if to is None:
         assert opened.target

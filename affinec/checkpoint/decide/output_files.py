@@ -52,9 +52,9 @@ def output_contents(
         copied = {name: path for name, path in copied.items() if name not in adapters}
     _refuse_outdated_adapter(weights)
 
-    if weights.layout.is_quantized and not quantized_alike(weights.layout, target):
+    if not quantized_alike(weights.layout, target):
         outdated = [name for name in _QUANTIZERS_CONFIGS if copied.pop(name, None)]
-        checkpoint.leave_out("describe the stored scheme", outdated)
+        checkpoint.leave_out("describe another scheme", outdated)
     written = _configs(weights, target, options.file_names == "hf", copied)
     if config := checkpoint.adapter_config:
         origin = config.origin if isinstance(config.origin, Path) else None

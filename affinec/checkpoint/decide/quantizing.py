@@ -103,6 +103,8 @@ def keep_forms(weights: Weights, to: Preset, patterns: Sequence[str]) -> tuple[P
     """A tensor that --keep-dtype names is neither quantized nor dequantized. Returns those that stay quantized too."""
     kept, stored = matching(patterns, weights.tensors, option("keep_dtype")), set(quantized_in(weights.layout))
     plain, settings = kept - stored, settings_of(weights.layout)
+    if to.quantizes or stored:
+        _refuse_parted_experts(weights, kept)
     if not to.quantizes:
         stored &= kept
         if not stored:
@@ -118,11 +120,24 @@ def keep_forms(weights: Weights, to: Preset, patterns: Sequence[str]) -> tuple[P
     return leaving_alone(to, modules_of(each for name, each in weights.layout.tensors.items() if name in plain)), stored
 
 
+def _refuse_parted_experts(weights: Weights, kept: set[str]) -> None:
+    experts = [name for name in weights.tensors if ".experts." in name and name.endswith((".weight", "_proj"))]
+    layers = {name.partition(".experts.")[0] for name in experts if name in kept}
+    if others := [name for name in experts if name not in kept and name.partition(".experts.")[0] in layers]:
+        raise FormatError(
+            f"{option('keep_dtype')} names some of a layer's experts, but not {some(others)}",
+            help="loaders stack them, so name all or none",
+        )
+
+
 def check_quantized_target(target: LayoutIR, to: Preset, stay_quantized: set[str]) -> None:
     if not to.quantizes:
         return
     if not quantized_in(target):
-        message = "there is nothing to quantize: no tensor is named as a linear module of a decoder's layer is"
+        like = (
+            "gpt-oss's experts are" if to.scheme and to.scheme.transposed else "a linear module of a decoder's layer is"
+        )
+        message = f"there is nothing to quantize: no tensor is named as {like}"
         raise FormatError(message, help="write a spec with `quantize` and `scales`")
     held = {part.tensor for buffer in target.buffers for part in buffer.parts}
     if unknown := sorted(stay_quantized & held):

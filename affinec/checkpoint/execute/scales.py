@@ -21,6 +21,7 @@ from affinec.geometry.columns import Ints
 from affinec.ir.dtypes import OVERFLOWS_FROM
 from affinec.ir.layout import LOGICAL
 from affinec.ir.plan import Plan
+from affinec.ir.quantization import Derivation
 from affinec.lower.assignments import Assignments
 from affinec.lower.computed import ComputedSpace
 from affinec.lower.gather import ComputedSource, LoadCopier, host_engine
@@ -136,8 +137,13 @@ class _ScaleMaker:
 
     def _refuse_to_spoil(self, box: ScaleBox) -> None:
         if not np.isfinite(self._floats(box.factors, box.blocks).max(initial=0)):
-            raise TransferError(
-                f"`{box.cover.scales.base}` has a NaN or an infinity as {box.cover.quantization.dtype}, "
-                "and quantizing would turn its whole block into NaN",
-                help=f"mend the weights, or leave the tensor unquantized with {option('keep_dtype')}",
-            )
+            assert box.cover.scales.derived
+            raise spoilt_block(box.cover.scales.derived)
+
+
+def spoilt_block(scales: Derivation) -> TransferError:
+    return TransferError(
+        f"`{scales.of}` has a NaN or an infinity as {scales.quantization.dtype}, "
+        "and quantizing would turn its whole block into NaN",
+        help=f"mend the weights, or leave the tensor unquantized with {option('keep_dtype')}",
+    )
