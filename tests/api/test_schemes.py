@@ -194,6 +194,8 @@ def test_a_live_target_takes_no_calibrated_scales_of_another_scheme(tmp_path):
     assert_same(loaded(saved(tmp_path / "in", source, config_in("fp8_channel")), like), like)
     assert_same(synced(source, {}, target_preset="hf", config=CONFIG, quantize=scheme), wanted)
     assert_same(synced(source, source), source)
+    shard = synced(source, {}, target_preset="vllm", config=config_in(scheme))
+    assert shard and not any(key.endswith("input_scale") for key in shard)
 
 
 def test_keep_dtype_and_ignore_take_a_weight_with_all_its_components(tmp_path):
