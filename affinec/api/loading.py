@@ -34,6 +34,7 @@ from affinec.errors import (
 )
 from affinec.formats.base import Checkpoint, refuse_unpublished
 from affinec.geometry.columns import Ints, ints
+from affinec.geometry.meter import collector_paused
 from affinec.ir.budget import whole_number
 from affinec.ir.dtypes import FLOAT_BITS, DType, as_dtype
 from affinec.ir.layout import Buffer, LayoutIR
@@ -116,7 +117,7 @@ def load_into(
     refuse_ignored_scales(state.ignored, state, "`ignore`")
     choices = Choices(allow_mismatch=allow_mismatch, allow_unscaled=allow_unscaled)
     progress = None
-    with caller_keywords(_KEYWORDS):
+    with caller_keywords(_KEYWORDS), collector_paused():
         input = Input.of(checkpoint, prefix, from_, config=config, adapter=adapter, with_state=optimizer is not None)
         opened = input.open(state.config, lazy=True)
         refuse_unpublished(opened.checkpoint.unpublished, state.ignore)
