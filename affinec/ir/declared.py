@@ -31,7 +31,7 @@ class Declared(Generic[T]):
 
     @property
     def example_of(self) -> Ints:
-        """By row. Nothing can be added while it is kept."""
+        """By row. It is a view, and nothing can be added while one is kept."""
         return ints(self._example_of)
 
     @property
@@ -87,7 +87,9 @@ class Declarations:
         """Where the references of each buffer start."""
         return bounds_of(ints([len(buffer.parts) for buffer in self.buffers.examples])[self.buffers.example_of])
 
-    @cached_property
+    def base_count(self) -> int:
+        return int((~self.tensors.are_derived(self.own_tensors)).sum())
+
     def example_buffers(self) -> list[Buffer]:
         first_rows = np.full(len(self.buffers.examples), len(self.buffers))
         np.minimum.at(first_rows, self.buffers.example_of, np.arange(len(self.buffers)))

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -25,9 +25,6 @@ from affinec.geometry.columns import Ints, fingerprint
 from affinec.ir.dtypes import COPY_ONLY, DType
 from affinec.ir.quantization import VIEWS, Derivation, Quantization
 from affinec.quant.scheme import Component
-
-if TYPE_CHECKING:
-    from affinec.ir.declared import Declarations
 
 LOGICAL, LOCAL = 0, 1
 """The two spaces of a piece: flat row-major element numbers in the tensor, and in the buffer."""
@@ -155,6 +152,15 @@ class Buffer(NamedTuple):
     span: Span | None = None
 
 
+class Unlisted(Protocol):
+    """The tensors and buffers of a layout before they are listed. See declared.py."""
+
+    def listed_tensors(self) -> dict[str, Tensor]: ...
+    def listed_buffers(self) -> tuple[Buffer, ...]: ...
+    def example_buffers(self) -> list[Buffer]: ...
+    def base_count(self) -> int: ...
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class LayoutIR:
     """The buffers of every rank of a mesh: a shard map. Users get it as an `affinec.Layout`."""
@@ -167,8 +173,11 @@ class LayoutIR:
     drops: tuple[str, ...] = ()  # patterns of the tensors that this layout, as a target, may leave behind
     span: Span | None = field(default=None)
 
-    declarations: ClassVar["Declarations | None"] = None
-    """A layout from a spec has these, and lists `tensors` and `buffers` when they are first read."""
+    declarations: ClassVar[Unlisted | None] = None
+    """A layout from a spec has these, and lists `tensors` and `buffers` when they are first read.
+
+    It is no field, so that `dataclasses.replace` drops it, and it never disagrees with those two.
+    """
 
     @classmethod
     def of(cls, **attributes: Any) -> Self:
@@ -188,14 +197,14 @@ class LayoutIR:
     @property
     def example_buffers(self) -> Sequence[Buffer]:
         """Its buffers in order, but maybe without those that differ from an earlier one only in names."""
-        return self.declarations.example_buffers if self.declarations else self.buffers
+        return self.declarations.example_buffers() if self.declarations else self.buffers
 
     @property
     def base_count(self) -> int:
         """How many of its tensors are not derived."""
-        if not (own := self.declarations):
-            return sum(not tensor.derived for tensor in self.tensors.values())
-        return int((~own.tensors.are_derived(own.own_tensors)).sum())
+        if self.declarations:
+            return self.declarations.base_count()
+        return sum(not tensor.derived for tensor in self.tensors.values())
 
     def __repr__(self) -> str:
         mesh = ", ".join(f"{axis} = {size}" for axis, size in self.mesh)

@@ -32,7 +32,7 @@ from affinec.ir.declared import Declarations
 from affinec.ir.layout import Buffer, LayoutIR, Tensor
 
 
-class _Side(NamedTuple):
+class _SideColumns(NamedTuple):
     """A layout in columns. *Numbers* count the source's tensors, and then those that only the target has."""
 
     tensors: Sequence[Tensor]  # each stands for any that differ from it only in names
@@ -47,9 +47,9 @@ class _Side(NamedTuple):
     buffers_at: Callable[[Ints], list[Buffer]]
 
 
-def _listed_side(layout: LayoutIR, numbers: dict[str, int], drops: re.Pattern[str]) -> _Side:
+def _listed_side(layout: LayoutIR, numbers: dict[str, int], drops: re.Pattern[str]) -> _SideColumns:
     tensors, buffers = list(layout.tensors.values()), layout.buffers
-    return _Side(
+    return _SideColumns(
         tensors,
         buffers,
         tensor_of=np.arange(len(tensors)),
@@ -63,10 +63,10 @@ def _listed_side(layout: LayoutIR, numbers: dict[str, int], drops: re.Pattern[st
     )
 
 
-def _declared_side(declarations: Declarations, numbers: Ints, is_dropped: Bools) -> _Side:
+def _declared_side(declarations: Declarations, numbers: Ints, is_dropped: Bools) -> _SideColumns:
     """The two columns are by the rows of the spec's tensors."""
     tensors, own, buffers = declarations.tensors, declarations.own_tensors, declarations.buffers
-    return _Side(
+    return _SideColumns(
         tensors.examples,
         buffers.examples,
         tensor_of=tensors.example_of[own],
@@ -80,9 +80,9 @@ def _declared_side(declarations: Declarations, numbers: Ints, is_dropped: Bools)
     )
 
 
-def _sides(source: LayoutIR, target: LayoutIR, drops: re.Pattern[str]) -> tuple[_Side, _Side]:
+def _sides(source: LayoutIR, target: LayoutIR, drops: re.Pattern[str]) -> tuple[_SideColumns, _SideColumns]:
     first, second = source.declarations, target.declarations
-    if not first or not second or first.tensors is not second.tensors:
+    if not (type(first) is Declarations and type(second) is Declarations and first.tensors is second.tensors):
         by_name = dict(zip({**source.tensors, **target.tensors}, count()))
         return _listed_side(source, by_name, drops), _listed_side(target, by_name, drops)
     numbers, is_dropped = np.full(len(first.tensors), -1), np.zeros(len(first.tensors), bool)
@@ -94,8 +94,26 @@ def _sides(source: LayoutIR, target: LayoutIR, drops: re.Pattern[str]) -> tuple[
     return _declared_side(first, numbers, is_dropped), _declared_side(second, numbers, is_dropped)
 
 
-def _part_columns(side: _Side) -> tuple[Ints, Ints, np.ndarray]:
-    """By part: its buffer, its base, and a number that is equal for parts that differ in no more than those two."""
+def _tensor_columns(sides: Sequence[_SideColumns], size: int) -> tuple[Ints, Ints]:
+    """By number: its base, and a kind that is equal for tensors that both sides declare and drop alike."""
+    base, kinds = np.empty(size, np.int64), np.zeros(size, np.int64)
+    for side in sides:
+        alike = numbered((dtype, shape, derived and derived[1:]) for _, dtype, shape, _, derived in side.tensors)
+        # Each side adds a digit, which is 0 if it lacks the tensor.
+        kinds *= 2 * len(alike) + 1
+        kinds[side.number] += (1 + 2 * alike)[side.tensor_of] + side.is_dropped
+        base[side.number] = side.base
+    return base, kinds
+
+
+def _entry_kinds(tensors: Ints, held: np.ndarray, needed: np.ndarray) -> np.ndarray:
+    """End to end, in the narrowest dtype. Parts are negative, odd in the source and even in the target."""
+    narrow = np.min_scalar_type(-2 - max(int(tensors.max(initial=0)), 2 * (len(held) + len(needed))))
+    return np.concatenate([tensors, -1 - 2 * held, -2 - 2 * needed], dtype=narrow)
+
+
+def _part_columns(side: _SideColumns) -> tuple[Ints, Ints, np.ndarray]:
+    """By part: its buffer, its base address, and a kind that is equal for parts that differ in no more than those two."""
     parts, counts = list(chain.from_iterable(b.parts for b in side.buffers)), [len(b.parts) for b in side.buffers]
     # These objects are compared by identity, which is quick. The planner joins examples whose objects are equal.
     held = numbered([(part.pieces, id(part.scale), part.partial) for part in parts])
@@ -121,23 +139,17 @@ class AlikeTensors:
         self.drops = re.compile("|".join(map(fnmatch.translate, target.drops)) or "(?!)")
         sides = first, second = _sides(source, target, self.drops)
         self._count = size = int(max(side.number.max(initial=-1) for side in sides)) + 1
-        base, tensor_kinds = np.empty(size, np.int64), np.zeros(size, np.int64)
-        for side in sides:
-            alike = numbered((dtype, shape, derived and derived[1:]) for _, dtype, shape, _, derived in side.tensors)
-            tensor_kinds *= 2 * len(alike) + 1
-            tensor_kinds[side.number] += (1 + 2 * alike)[side.tensor_of] + side.is_dropped
-            base[side.number] = side.base
+        base, tensor_kinds = _tensor_columns(sides, size)
         self._in_target = np.full(size, -1)  # the place of each tensor there
         self._in_target[second.number] = np.arange(len(second.number))
 
         (held_in, held_at, held_kinds), (needed_in, needed_at, needed_kinds) = map(_part_columns, sides)
         self._buffer = np.concatenate([held_in, len(first.buffer_of) + needed_in])
-        self._base = np.concatenate([held_at, needed_at])
+        self._base_address = np.concatenate([held_at, needed_at])
         del held_at, needed_at  # with millions of parts, fresh memory is much of the time
 
         self._order, self._runs = _in_runs(base, first.held, second.held)
-        narrow = np.min_scalar_type(-2 - max(int(tensor_kinds.max(initial=0)), 2 * len(self._base)))
-        kinds = np.concatenate([tensor_kinds, -1 - 2 * held_kinds, -2 - 2 * needed_kinds], dtype=narrow)  # by entry
+        kinds = _entry_kinds(tensor_kinds, held_kinds, needed_kinds)
         self._kind, examples = distinct_runs(self._runs, kinds[self._order])
         self._by_kind, self._kind_bounds = order_by(self._kind), bounds_of(np.bincount(self._kind))
 
@@ -151,7 +163,9 @@ class AlikeTensors:
         self.source = self._examples(source, first, in_source, held_in, held)
         self.target = self._examples(target, second, in_target[in_target >= 0], needed_in, needed)
 
-    def _examples(self, layout: LayoutIR, side: _Side, places: Ints, buffer_of_part: Ints, parts: Ints) -> LayoutIR:
+    def _examples(
+        self, layout: LayoutIR, side: _SideColumns, places: Ints, buffer_of_part: Ints, parts: Ints
+    ) -> LayoutIR:
         """The layout with only the tensors at some places in it, and some of its parts."""
         tensors = {tensor.name: tensor for tensor in side.tensors_at(places)}
         self._numbers.update(zip(tensors, side.number[places].tolist(), strict=True))
@@ -174,4 +188,4 @@ class AlikeTensors:
         entries = self._order[places[example] + shift[:, None]]
         entries = entries.take(order_by(self._in_target[entries[:, 0]]), axis=0)
         tensors, parts = entries[:, 0], entries[:, 1:] - self._count
-        return int(tensors.min()), self._in_target[tensors], self._buffer[parts], self._base[parts]
+        return int(tensors.min()), self._in_target[tensors], self._buffer[parts], self._base_address[parts]
