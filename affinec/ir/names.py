@@ -1,12 +1,12 @@
 """Names as integers, so that those of many layers and experts are compared and found with no string for each.
 
-The *numbers* of a name are its parts between dots that are whole numbers, and its *template* is the text around them.
-The numbers are packed into one *key*, and a *code* is that key under the template's place in a table:
+The *numbers* of a name are its parts between dots that are whole numbers, and its *outline* is the text around them.
+The numbers are packed into one *key*, and a *code* is that key under the outline's place in a table:
 
-    name                      template                         numbers
+    name                      outline                          numbers
     layers.3.experts.17.up    "layers.", ".experts.", ".up"    3, 17
 
-A name whose numbers do not fit a key is a template of its own. So each name has exactly one code.
+A name whose numbers do not fit a key is an outline of its own. So each name has exactly one code.
 """
 
 import fnmatch
@@ -21,7 +21,7 @@ import numpy as np
 
 from affinec.geometry.columns import Bools, Ints, distinct, groups_of, ints, order_by
 
-Template = tuple[str, ...]
+Outline = tuple[str, ...]
 
 KEY_BITS = 39
 NUMBER = "0|[1-9][0-9]{0,11}"
@@ -44,34 +44,34 @@ def packed(numbers: Sequence[Any]) -> Any:
     return key
 
 
-def unpacked(template: Template, keys: Any) -> list[Any]:
-    bits = KEY_BITS // max(len(template) - 1, 1)
-    return [keys >> bits * place & (1 << bits) - 1 for place in reversed(range(len(template) - 1))]
+def unpacked(outline: Outline, keys: Any) -> list[Any]:
+    bits = KEY_BITS // max(len(outline) - 1, 1)
+    return [keys >> bits * place & (1 << bits) - 1 for place in reversed(range(len(outline) - 1))]
 
 
-def template_and_key(name: str) -> tuple[Template, int]:
+def outline_and_key(name: str) -> tuple[Outline, int]:
     parts = _split_at_numbers(name)
     key = packed(list(map(int, parts[1::2]))) if len(parts) > 1 else None
     return ((name,), 0) if key is None else (tuple(parts[::2]), key)
 
 
-def filled(template: Template, numbers: Iterable[object]) -> str:
-    return template[0] + "".join(map("{}{}".format, numbers, template[1:]))
+def filled(outline: Outline, numbers: Iterable[object]) -> str:
+    return outline[0] + "".join(map("{}{}".format, numbers, outline[1:]))
 
 
-def texts_of(template: Template, keys: Ints) -> list[str]:
-    """The template has at least one number."""
-    form = "%d".join(text.replace("%", "%%") for text in template)
-    return list(map(form.__mod__, zip(*(column.tolist() for column in unpacked(template, keys)), strict=True)))
+def texts_of(outline: Outline, keys: Ints) -> list[str]:
+    """The outline has at least one number."""
+    form = "%d".join(text.replace("%", "%%") for text in outline)
+    return list(map(form.__mod__, zip(*(column.tolist() for column in unpacked(outline, keys)), strict=True)))
 
 
-def _matches(template: Template, keys: Ints, pattern: str) -> Bools:
+def _matches(outline: Outline, keys: Ints, pattern: str) -> Bools:
     alike = examples = np.arange(len(keys))
     if not ("?" in pattern or "[" in pattern or _DIGITS_BESIDE_A_STAR.search(pattern)):
         # Such a pattern cannot tell apart the numbers that it does not name.
         named = list(map(int, _split_at_numbers(pattern)[1::2]))
-        alike, examples = distinct(*(np.where(np.isin(each, named), each, -1) for each in unpacked(template, keys)))
-    return np.array([fnmatch.fnmatchcase(name, pattern) for name in texts_of(template, keys[examples])], bool)[alike]
+        alike, examples = distinct(*(np.where(np.isin(each, named), each, -1) for each in unpacked(outline, keys)))
+    return np.array([fnmatch.fnmatchcase(name, pattern) for name in texts_of(outline, keys[examples])], bool)[alike]
 
 
 class Names:
@@ -80,9 +80,9 @@ class Names:
     def __init__(self) -> None:
         self.codes = array("q")
         self.work = 0  # how many names its searches have looked at, one by one
-        self._templates: list[Template] = []
-        self._numbers: dict[Template, int] = {}
-        self._sorted_templates: list[Template] = []  # as far as a search has needed them
+        self._outlines: list[Outline] = []
+        self._place_of: dict[Outline, int] = {}
+        self._sorted_outlines: list[Outline] = []  # as far as a search has needed them
         # Rows are found among the sorted codes, or if they are few and recent, in a dict.
         self._sorted = ints([]), ints([])  # the codes, and their rows
         self._recent: dict[int, int] = {}
@@ -90,31 +90,31 @@ class Names:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def first_code(self, template: Template, adding: bool) -> int:
-        """That of the key 0. It is negative for a template that no name has, unless one is being added."""
-        if adding and self._numbers.setdefault(template, len(self._templates)) == len(self._templates):
-            self._templates.append(template)
-        return self._numbers.get(template, -1) << KEY_BITS
+    def first_code(self, outline: Outline, adding: bool) -> int:
+        """That of the key 0. It is negative for an outline that no name has, unless one is being added."""
+        if adding and self._place_of.setdefault(outline, len(self._outlines)) == len(self._outlines):
+            self._outlines.append(outline)
+        return self._place_of.get(outline, -1) << KEY_BITS
 
     def code_of(self, name: str, adding: bool) -> int:
-        template, key = template_and_key(name)
-        return self.first_code(template, adding) | key
+        outline, key = outline_and_key(name)
+        return self.first_code(outline, adding) | key
 
     def split(self, rows: Ints) -> tuple[Ints, Ints]:
-        """The number of each one's template, and its key."""
+        """The place of each one's outline in the table, and its key."""
         codes = ints(self.codes)[rows]
         return codes >> KEY_BITS, codes & _KEY_MASK
 
-    def template(self, number: int) -> Template:
-        return self._templates[number]
+    def outline(self, place: int) -> Outline:
+        return self._outlines[place]
 
     def texts(self, rows: Ints) -> list[str]:
-        numbers, keys = self.split(rows)
-        texts = np.array([template[0] for template in self._templates], object)[numbers]
-        numbered = np.flatnonzero(ints(list(map(len, self._templates)))[numbers] > 1)
-        order = numbered[order_by(numbers[numbered])]
-        for group in groups_of(order, numbers[order]):
-            texts[group] = texts_of(self._templates[numbers[group[0]]], keys[group])
+        places, keys = self.split(rows)
+        texts = np.array([outline[0] for outline in self._outlines], object)[places]
+        with_numbers = np.flatnonzero(ints(list(map(len, self._outlines)))[places] > 1)
+        order = with_numbers[order_by(places[with_numbers])]
+        for group in groups_of(order, places[order]):
+            texts[group] = texts_of(self._outlines[places[group[0]]], keys[group])
         return texts.tolist()
 
     def _index_new_rows(self, wanted: int) -> None:
@@ -160,31 +160,31 @@ class Names:
             return np.arange(len(self))
         if not WILDCARD.search(pattern):
             return ints([row] if (row := self.row_of(pattern)) >= 0 else [])
-        templates = self._starting(_split_at_first_unknown(pattern)[0])
+        outlines = self._starting(_split_at_first_unknown(pattern)[0])
         word = max(re.split(r"[*?0-9]", pattern.partition("[")[0]), key=len)
-        self.work += len(templates)
-        templates = [template for template in templates if word in "0".join(template)]  # most searches find nothing
-        plain = (each for each in templates if len(each) == 1 and fnmatch.fnmatchcase(each[0], pattern))
-        found = [self.rows_of(ints([self.first_code(template, adding=False) for template in plain]))]
-        for template in templates:
-            if len(template) > 1:
-                keys, rows = self._with_template(template)
-                found.append(rows[_matches(template, keys, pattern)])
+        self.work += len(outlines)
+        outlines = [outline for outline in outlines if word in "0".join(outline)]  # most searches find nothing
+        plain = (each for each in outlines if len(each) == 1 and fnmatch.fnmatchcase(each[0], pattern))
+        found = [self.rows_of(ints([self.first_code(outline, adding=False) for outline in plain]))]
+        for outline in outlines:
+            if len(outline) > 1:
+                keys, rows = self._with_outline(outline)
+                found.append(rows[_matches(outline, keys, pattern)])
                 self.work += _MANY + len(rows) // _MANY
         rows = np.sort(np.concatenate(found))
         return rows[rows >= 0]
 
-    def _starting(self, prefix: str) -> list[Template]:
-        templates = self._sorted_templates
-        if len(templates) < len(self._templates):
-            templates = self._sorted_templates = sorted(templates + self._templates[len(templates) :])
-            self.work += len(templates) // _MANY
-        start = bisect_left(templates, (prefix,))
-        return templates[start : bisect_left(templates, True, start, key=lambda each: not each[0].startswith(prefix))]
+    def _starting(self, prefix: str) -> list[Outline]:
+        outlines = self._sorted_outlines
+        if len(outlines) < len(self._outlines):
+            outlines = self._sorted_outlines = sorted(outlines + self._outlines[len(outlines) :])
+            self.work += len(outlines) // _MANY
+        start = bisect_left(outlines, (prefix,))
+        return outlines[start : bisect_left(outlines, True, start, key=lambda each: not each[0].startswith(prefix))]
 
-    def _with_template(self, template: Template) -> tuple[Ints, Ints]:
+    def _with_outline(self, outline: Outline) -> tuple[Ints, Ints]:
         """The keys and the rows."""
         self._index_new_rows(2 * _MANY + len(self))
-        (codes, rows), first = self._sorted, self.first_code(template, adding=False)
+        (codes, rows), first = self._sorted, self.first_code(outline, adding=False)
         start, stop = codes.searchsorted([first, first + _KEY_MASK + 1])
         return codes[start:stop] - first, rows[start:stop]

@@ -113,7 +113,7 @@ def _entry_kinds(tensors: Ints, held: np.ndarray, needed: np.ndarray) -> np.ndar
 
 
 def _part_columns(side: _SideColumns) -> tuple[Ints, Ints, np.ndarray]:
-    """By part: its buffer, its base address, and a kind that is equal for parts that differ in no more than those two."""
+    """By part: its buffer, its base address, and a kind that is equal for parts that differ only in those."""
     parts, counts = list(chain.from_iterable(b.parts for b in side.buffers)), [len(b.parts) for b in side.buffers]
     # These objects are compared by identity, which is quick. The planner joins examples whose objects are equal.
     held = numbered([(part.pieces, id(part.scale), part.partial) for part in parts])

@@ -14,12 +14,12 @@ from affinec.ir.declared import DeclaredTensors
 from affinec.ir.layout import Tensor
 from affinec.ir.names import WILDCARD
 from affinec.layouts.dsl.limits import MAX_TENSORS, StepMeter
-from affinec.layouts.dsl.loops import Declaration, GroupedItems, ItemsDiffer, OneAtATime, in_order
-from affinec.layouts.dsl.per_item import PerItem, Shape, codes_of, per_item
+from affinec.layouts.dsl.loops import GroupedItems, ItemsDiffer, OneAtATime, PendingDeclaration, in_order
+from affinec.layouts.dsl.per_item import ItemShape, PerItem, codes_of, per_item
 from affinec.layouts.dsl.values import View
 
 _NAMES_A_STEP = 4
-_LEAST_GROUP = 8  # on average. Smaller groups of tensors are better joined, though their templates differ
+_LEAST_GROUP = 8  # on average. Smaller groups of tensors are better joined, though their outlines differ
 
 
 class Catalog:
@@ -57,7 +57,7 @@ class Catalog:
         self.tensors.append(tensor, [self.tensors.names.row_of(tensor.base) if tensor.derived else len(self.tensors)])
         self._forms.append(form)
 
-    def declare(self, declarations: Sequence[Declaration]) -> None:
+    def declare(self, declarations: Sequence[PendingDeclaration]) -> None:
         """All of them, or none. Any fault is left for `declare_one` to word."""
         examples, names = [each.example for each in declarations], self.tensors.names
         if len({bool(each.derived) for each in examples}) > 1:
@@ -88,7 +88,7 @@ class Catalog:
     def _example_at(self, row: int) -> Tensor:
         return self.tensors.examples[self.tensors.example_of[row]]
 
-    def rows_of(self, names: Sequence[Any], shape: Shape) -> Ints:
+    def rows_of(self, names: Sequence[Any], shape: ItemShape) -> Ints:
         """[name, *shape], with -1 where there is no such tensor."""
         return self.tensors.names.rows_of(codes_of(names, shape, self.tensors.names, adding=False))
 
@@ -141,7 +141,7 @@ class Catalog:
 
 
 class Matches(GroupedItems):
-    """The tensors that a pattern has found. A loop takes those of one form and template with no view of each."""
+    """The tensors that a pattern has found. A loop takes those of one form and outline with no view of each."""
 
     def __init__(self, tensors: DeclaredTensors, forms: list[Any], rows: Ints) -> None:
         self._tensors, self._forms, self.rows = tensors, forms, rows
@@ -160,13 +160,13 @@ class Matches(GroupedItems):
         examples, forms = np.flatnonzero(np.bincount(example_of)), np.zeros(len(self._forms), np.int64)
         forms[examples] = numbered(map(self._forms.__getitem__, examples.tolist()))
         form = forms[example_of]
-        template, _ = self._tensors.names.split(self.rows)
-        order = order_by(form, template)
-        groups = groups_of(order, form[order], template[order])
+        outline, _ = self._tensors.names.split(self.rows)
+        order = order_by(form, outline)
+        groups = groups_of(order, form[order], outline[order])
         return groups if len(groups) * _LEAST_GROUP <= len(self) else None
 
-    def gathered(self, group: Ints, shape: Shape) -> View:
+    def gathered(self, group: Ints, shape: ItemShape) -> View:
         rows, names = self.rows[group], self._tensors.names
-        template, keys = names.split(rows)
-        name = per_item(keys.reshape(shape), names.template(template[0]))
+        outline, keys = names.split(rows)
+        name = per_item(keys.reshape(shape), names.outline(outline[0]))
         return View(self._forms[self._tensors.example_of[rows[0]]], (name,), True)

@@ -25,7 +25,7 @@ from affinec.layouts.builder import LayoutBuilder, Shard, Sharding
 from affinec.layouts.dsl.config import ModelConfig
 from affinec.layouts.dsl.forms import Form
 from affinec.layouts.dsl.limits import MAX_BUFFERS
-from affinec.layouts.dsl.loops import Declaration, in_order
+from affinec.layouts.dsl.loops import PendingDeclaration, in_order
 from affinec.layouts.dsl.per_item import example
 from affinec.layouts.dsl.ranks import RankSet, Varying
 from affinec.layouts.dsl.statements import DeclaredLayout, Statements, merge_key
@@ -161,7 +161,7 @@ class Evaluator(Statements):
         self._check_room(1)
         self._buffers.append(declared, [self.catalog.tensors.names.row_of(part.tensor) for part in declared.parts])
 
-    def commit(self, declarations: Sequence[Declaration]) -> None:
+    def commit(self, declarations: Sequence[PendingDeclaration]) -> None:
         super().commit(declarations)
         if buffers := [each for each in declarations if type(each.example) is Buffer]:
             order, example_of, codes = in_order(buffers, self._buffers.names)

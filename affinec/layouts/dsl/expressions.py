@@ -13,7 +13,7 @@ from affinec.layouts.dsl.algebra import Algebra
 from affinec.layouts.dsl.catalog import Catalog
 from affinec.layouts.dsl.hints import CONSTANT_SPELLINGS, NO_SLICES
 from affinec.layouts.dsl.limits import MAX_NAME, LoopProgress, StepMeter, check_list
-from affinec.layouts.dsl.loops import Declaration, GroupedItems, ItemsDiffer, Loops, OneAtATime
+from affinec.layouts.dsl.loops import GroupedItems, ItemsDiffer, Loops, OneAtATime, PendingDeclaration
 from affinec.layouts.dsl.per_item import PerItem, examples, kind_of
 from affinec.layouts.dsl.ranks import Ranks, sample
 from affinec.layouts.dsl.syntax import Node
@@ -290,7 +290,7 @@ class Expressions:
         return results
 
     def declare(self, example: Any, name: Any, references: Sequence[Any] = ()) -> None:
-        """Declares a tensor or a buffer for each item. The arguments are those of a `Declaration`."""
+        """Declares a tensor or a buffer for each item. The arguments are those of a `PendingDeclaration`."""
         self.meter.spend((16 + 3 * len(references)) * math.prod(self.loops.shape))
         if self.loops.shape:
             self.loops.declare(example, name, references)
@@ -300,7 +300,7 @@ class Expressions:
     def commit_one(self, declared: Any) -> None:
         self.catalog.declare_one(declared)
 
-    def commit(self, declarations: Sequence[Declaration]) -> None:
+    def commit(self, declarations: Sequence[PendingDeclaration]) -> None:
         """After an error, nothing but derived tensors has been declared."""
         if tensors := [each for each in declarations if type(each.example) is Tensor]:
             self.catalog.declare(tensors)

@@ -22,17 +22,17 @@ from affinec.geometry.columns import Ints, changes, groups_of, numbered
 from affinec.ir.names import Names
 from affinec.layouts.dsl.limits import MAX_BUFFERS, StepMeter, check_list
 from affinec.layouts.dsl.per_item import (
+    ItemShape,
     PerItem,
-    Shape,
-    by_template,
+    by_outline,
     codes_of,
+    for_each_item,
     joint_shape,
     kind_of,
     may_meet_numbers,
     objects,
+    outline_and_keys,
     per_item,
-    spread,
-    template_and_keys,
 )
 from affinec.layouts.dsl.values import Place, View
 
@@ -41,7 +41,7 @@ LEAST_ITEMS = 4
 
 _MOST_ITEMS = 1 << 20  # over all the loops that run together
 _ITEMS_A_STEP = 8
-_ITEMS_A_TEMPLATE = 8  # with so many, a loop is faster once for each template than once on all the strings
+_ITEMS_AN_OUTLINE = 8  # with so many, a loop is faster once for each outline than once on all the strings
 
 
 class OneAtATime(Exception):
@@ -56,16 +56,20 @@ class ItemsDiffer(Exception):
         self.depth = next(axis for axis in range(table.ndim) if np.diff(table, axis=axis).any())
         rows = np.moveaxis(table, self.depth, 0).reshape(table.shape[self.depth], -1)
         group = numbered(rows[:, 0].tolist()) if rows.shape[1] == 1 else numbered(map(np.ndarray.tobytes, rows))
-        order = np.argsort(group, kind="stable")
-        self.count = int(changes(group[order]).sum())
-        self.groups = lambda: groups_of(order, group[order])
+        self._order = np.argsort(group, kind="stable")
+        self._group = group[self._order]
+        self.count = int(changes(self._group).sum())
+
+    def groups(self) -> list[Ints]:
+        """The items of that loop that agree, in `count` groups."""
+        return groups_of(self._order, self._group)
 
     @staticmethod
     def of(value: PerItem) -> "ItemsDiffer":
         return ItemsDiffer(numbered(value.values.flat).reshape(value.values.shape))
 
 
-def _same(keys: list[Any], shape: Shape) -> Any:
+def _same(keys: list[Any], shape: ItemShape) -> Any:
     if keys.count(keys[0]) < len(keys):
         raise ItemsDiffer(numbered(keys).reshape(shape))
     return keys[0]
@@ -84,22 +88,22 @@ class GroupedItems:
         """None if few are alike."""
         raise NotImplementedError
 
-    def gathered(self, group: Ints, shape: Shape) -> Any:
+    def gathered(self, group: Ints, shape: ItemShape) -> Any:
         """One value for some items of one group."""
         raise NotImplementedError
 
 
-class Declaration(NamedTuple):
+class PendingDeclaration(NamedTuple):
     """The tensors, or the buffers, that a statement declares for the items of a shape."""
 
     example: Any  # that of the first item
     name: Any
     references: Sequence[Any]  # the name of a derived tensor's base, or of the tensor in each part of a buffer
-    shape: Shape
+    shape: ItemShape
     places: Ints  # by item: its place among all that the outermost loop declares
 
 
-def in_order(declarations: Sequence[Declaration], names: Names) -> tuple[Ints, Ints, Ints]:
+def in_order(declarations: Sequence[PendingDeclaration], names: Names) -> tuple[Ints, Ints, Ints]:
     """The order of the items of all these, end to end; and in that order, the declaration and the code of each."""
     places = np.concatenate([each.places for each in declarations])
     order = np.full(places.max() + 1, -1)
@@ -123,9 +127,9 @@ class Loops:
 
     def __init__(self, meter: StepMeter) -> None:
         self._meter = meter
-        self.shape: Shape = ()  # how many items of each loop, from the innermost
+        self.shape: ItemShape = ()
         # Until the outermost loop ends, the places of declarations are in the order in which their statements ran.
-        self._waiting: list[Declaration] = []
+        self._waiting: list[PendingDeclaration] = []
         self._declared: list[Ints] = []  # those places, each as [declaration, *shape]
 
     @property
@@ -153,21 +157,21 @@ class Loops:
 
     def format(self, parts: Sequence[Any]) -> Any:
         """Integers and strings, end to end."""
-        return self._on_templates(("{}" * len(parts)).format, parts)
+        return self._on_outlines(("{}" * len(parts)).format, parts)
 
     def search(self, function: Callable[..., Any], text: Any, *wanted: Any) -> Any:
         """Like `map`, for a function that does no more to a text than look for other strings in it."""
         if type(text) is not PerItem or any(map(may_meet_numbers, wanted)):
             return self.map(function, text, *wanted)
-        return self._on_templates(function, (text, *wanted))
+        return self._on_outlines(function, (text, *wanted))
 
-    def _on_templates(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        result = by_template(function, arguments) if PerItem in map(type, arguments) else None
+    def _on_outlines(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        result = by_outline(function, arguments) if PerItem in map(type, arguments) else None
         return self.map(function, *arguments) if result is None else result
 
-    def _apply(self, function: Callable[..., Any], arguments: Sequence[Any], shape: Shape) -> list[Any]:
+    def _apply(self, function: Callable[..., Any], arguments: Sequence[Any], shape: ItemShape) -> list[Any]:
         self._meter.spend(math.prod(shape) * len(arguments) // _ITEMS_A_STEP)
-        return list(map(function, *[spread(argument, shape) for argument in arguments]))
+        return list(map(function, *[for_each_item(argument, shape) for argument in arguments]))
 
     def require_distinct(self, given: Iterable[Any]) -> None:
         """Names that are not equal for all items must be equal for none."""
@@ -180,17 +184,17 @@ class Loops:
                 raise ItemsDiffer.of(differing[0])
 
     def declare(self, example: Any, name: Any, references: Sequence[Any]) -> None:
-        """Sets aside the fields of a `Declaration`."""
+        """Sets aside the fields of a `PendingDeclaration`."""
         first = self._waiting[-1].places[-1] + 1 if self._waiting else 0
         places = first + np.arange(math.prod(self.shape))
         if places[-1] >= MAX_BUFFERS:
             raise OneAtATime  # which finds the limit that it passes, before the memory is full
-        self._waiting.append(Declaration(example, name, references, self.shape, places))
+        self._waiting.append(PendingDeclaration(example, name, references, self.shape, places))
         self._declared.append(places.reshape(1, *self.shape))
 
     def together(
         self, items: Sequence[Any] | GroupedItems, body: Callable[[Any], list[Any]]
-    ) -> tuple[list[Any], list[Declaration]] | None:
+    ) -> tuple[list[Any], list[PendingDeclaration]] | None:
         """Calls `body` with one value for each group of like items. None, and no change, if too few are alike.
 
         Returns the items' results end to end, and for an outermost loop all that they declare.
@@ -265,7 +269,7 @@ class Loops:
                 by_item[item] = own
         return [result for results in by_item for result in results]
 
-    def _gathered(self, values: Sequence[Any], shape: Shape) -> Any:
+    def _gathered(self, values: Sequence[Any], shape: ItemShape) -> Any:
         """One value that is each of `values` for its item. Those of a loop may differ by the items of outer loops."""
         self._meter.spend(10 + len(values) // _ITEMS_A_STEP)
         first, kinds = values[0], list(map(type, values))
@@ -285,23 +289,23 @@ class Loops:
             return first.of(self._gathered([view.tensors for view in values], shape))
         return _same(list(values), shape)
 
-    def _stacked(self, values: Sequence[Any], shape: Shape) -> Any:
+    def _stacked(self, values: Sequence[Any], shape: ItemShape) -> Any:
         """The same for integers or strings, of which some differ by the items of outer loops."""
         outer = np.broadcast_shapes(joint_shape(values), shape[1:])
         if _same(list(map(kind_of, values)), shape) is str:
-            templates, keys = zip(*map(template_and_keys, values), strict=True)
-            if None not in templates and len(set(templates)) <= max(1, len(values) // _ITEMS_A_TEMPLATE):
-                template, table = _same(list(templates), shape), np.empty((len(values), *outer), np.int64)
+            outlines, keys = zip(*map(outline_and_keys, values), strict=True)
+            if None not in outlines and len(set(outlines)) <= max(1, len(values) // _ITEMS_AN_OUTLINE):
+                outline, table = _same(list(outlines), shape), np.empty((len(values), *outer), np.int64)
                 for row, own in enumerate(keys):
                     table[row] = own
-                return per_item(table, template)
-        return per_item(objects([one for value in values for one in spread(value, outer)], (-1, *outer)))
+                return per_item(table, outline)
+        return per_item(objects([one for value in values for one in for_each_item(value, outer)], (-1, *outer)))
 
     def _scattered(self, value: Any, count: int, known: dict[int, Any]) -> list[Any] | None:
         """The inverse of `_gathered`, for the loop that has just ended. None if the value is the same for its items."""
         if type(value) is PerItem and value.values.ndim > len(self.shape):
             rows = np.broadcast_to(value.values, (count, *value.values.shape[1:]))
-            return list(map(per_item, rows, repeat(value.template))) if self.shape else spread(value, (count,))
+            return list(map(per_item, rows, repeat(value.outline))) if self.shape else for_each_item(value, (count,))
         if type(value) in (View, Place) and (names := self._scattered(value.tensors, count, known)):
             return [value.of(tensors) for tensors in names]
         if type(value) is tuple and id(value) not in known:  # lists may share their items many times over

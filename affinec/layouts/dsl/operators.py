@@ -137,7 +137,7 @@ class Operators(Expressions):
                 self._members[id(items)] = items, kinds | {PerItem} & set(map(type, members)), members
             _, kinds, found_in = self._members[id(items)]
             if name is not None and kinds <= {str, View}:
-                if type(name) is PerItem and name.template and len(found_in) < name.values.size:
+                if type(name) is PerItem and name.outline and len(found_in) < name.values.size:
                     self.meter.spend(len(found_in))
                     return is_among(name, found_in - {None})
                 return self.loops.test(found_in.__contains__, name)

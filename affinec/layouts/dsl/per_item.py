@@ -1,7 +1,7 @@
 """Integers and strings that differ by the item of a loop.
 
-Strings that have one template, as `"layers.{l}.experts.{x}"` gives them, are kept as their keys (see ir/names.py). What
-the language does to strings is then done once, to the template.
+Strings that have one outline, as `"layers.{l}.experts.{x}"` gives them, are kept as their keys (see ir/names.py). What
+the language does to strings is then done once, to the outline.
 """
 
 import math
@@ -12,55 +12,56 @@ from typing import Any
 import numpy as np
 
 from affinec.geometry.columns import Bools, Ints, ints
-from affinec.ir.names import NUMBER, Names, Template, filled, packed, template_and_key, texts_of, unpacked
+from affinec.ir.names import NUMBER, Names, Outline, filled, outline_and_key, packed, texts_of, unpacked
 
-Shape = tuple[int, ...]
+ItemShape = tuple[int, ...]
+"""How many items of each loop there are, from the innermost."""
 
 # A *marker* stands for the numbers in one place. It is two characters, so that it is spoilt wherever digits would be.
 _MARK, _FIRST_PLACE, _MOST_PLACES = "\ue000", 0xE001, 255
 _ANY_MARK = re.compile("[\ue000-\ue0ff]")
 _split_at_numbers = re.compile(rf"(?<![^.])({NUMBER}|{_MARK}[\ue001-\ue0ff])(?![^.])").split
 _DIGITS_ALONE = re.compile(r"(?<![^.])[0-9]+(?![^.])")
-_LONGEST_TEMPLATE = 1000  # so that no numbers can bring it near the limit of a string
+_LONGEST_OUTLINE = 1000  # so that no numbers can bring it near the limit of a string
 
 
 class PerItem:
     """Values that are not all equal. The last axis is the outermost loop's, so that they broadcast."""
 
-    __slots__ = ("_hash", "template", "values")
+    __slots__ = ("_hash", "outline", "values")
 
-    def __init__(self, values: np.ndarray, template: Template | None = None) -> None:
-        """With a template, the values are keys. Without, they are objects, and no strings of one template."""
-        self.values, self.template, self._hash = values, template, 0
+    def __init__(self, values: np.ndarray, outline: Outline | None = None) -> None:
+        """With an outline, the values are keys. Without, they are objects, and no strings of one outline."""
+        self.values, self.outline, self._hash = values, outline, 0
 
     def __hash__(self) -> int:
-        self._hash = self._hash or hash((self.template, self._content()))
+        self._hash = self._hash or hash((self.outline, self._content()))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        alike = type(other) is PerItem and (self.template, self.values.shape) == (other.template, other.values.shape)
+        alike = type(other) is PerItem and (self.outline, self.values.shape) == (other.outline, other.values.shape)
         return alike and self._content() == other._content()  # type: ignore[attr-defined]
 
     def _content(self) -> object:
-        return self.values.tobytes() if self.template else tuple(self.values.ravel().tolist())
+        return self.values.tobytes() if self.outline else tuple(self.values.ravel().tolist())
 
 
-def per_item(values: np.ndarray, template: Template | None = None) -> Any:
+def per_item(values: np.ndarray, outline: Outline | None = None) -> Any:
     """A `PerItem`, or the one value that all are."""
-    value, first = PerItem(values, template), values.item(0)
+    value, first = PerItem(values, outline), values.item(0)
     if first == values.item(-1) and (values == values.reshape(-1)[:1]).all():
         return example(value)
-    if type(first) is str and len(template := template_and_key(first)[0]) > 1:
+    if type(first) is str and len(outline := outline_and_key(first)[0]) > 1:
         keys = []
-        for own_template, key in map(template_and_key, values.flat):
-            if own_template != template:
+        for own_outline, key in map(outline_and_key, values.flat):
+            if own_outline != outline:
                 return value
             keys.append(key)
-        return PerItem(ints(keys).reshape(values.shape), template)
+        return PerItem(ints(keys).reshape(values.shape), outline)
     return value
 
 
-def objects(values: Sequence[Any], shape: Shape) -> np.ndarray:
+def objects(values: Sequence[Any], shape: ItemShape) -> np.ndarray:
     return np.fromiter(values, object, len(values)).reshape(shape)
 
 
@@ -68,28 +69,28 @@ def listed(value: Any) -> list[Any]:
     """All that a value is, for one item or another."""
     if type(value) is not PerItem:
         return [value]
-    return texts_of(value.template, value.values.ravel()) if value.template else value.values.ravel().tolist()
+    return texts_of(value.outline, value.values.ravel()) if value.outline else value.values.ravel().tolist()
 
 
 def example(value: Any) -> Any:
     if type(value) is not PerItem:
         return value
     first = value.values.item(0)
-    return filled(value.template, unpacked(value.template, first)) if value.template else first
+    return filled(value.outline, unpacked(value.outline, first)) if value.outline else first
 
 
 def examples(value: Any) -> list[Any]:
     """Like `listed`, but with one of any strings that differ only in their numbers."""
-    return [example(value)] if type(value) is PerItem and value.template else listed(value)
+    return [example(value)] if type(value) is PerItem and value.outline else listed(value)
 
 
 def kind_of(value: Any) -> type:
     if type(value) is not PerItem:
         return type(value)
-    return str if value.template else type(value.values.item(0))
+    return str if value.outline else type(value.values.item(0))
 
 
-def spread(value: Any, shape: Shape) -> list[Any]:
+def for_each_item(value: Any, shape: ItemShape) -> list[Any]:
     """An integer or a string for each item."""
     if type(value) is not PerItem:
         return [value] * math.prod(shape)
@@ -98,23 +99,23 @@ def spread(value: Any, shape: Shape) -> list[Any]:
     return np.broadcast_to(objects(listed(value), value.values.shape), shape).ravel().tolist()
 
 
-def joint_shape(values: Sequence[Any]) -> Shape:
+def joint_shape(values: Sequence[Any]) -> ItemShape:
     shapes = {value.values.shape for value in values if type(value) is PerItem}
     return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
 
 
-def template_and_keys(value: Any) -> tuple[Template | None, Any]:
+def outline_and_keys(value: Any) -> tuple[Outline | None, Any]:
     """Of a string, or of some."""
-    return (value.template, value.values) if type(value) is PerItem else template_and_key(value)
+    return (value.outline, value.values) if type(value) is PerItem else outline_and_key(value)
 
 
-def codes_of(texts: Sequence[Any], shape: Shape, names: Names, adding: bool) -> Ints:
+def codes_of(texts: Sequence[Any], shape: ItemShape, names: Names, adding: bool) -> Ints:
     """[text, *shape]"""
     codes, first_codes = np.empty((len(texts), *shape), np.int64), []
     for number, text in enumerate(texts):
-        template, keys = template_and_keys(text)
-        codes[number] = keys if template else np.reshape([names.code_of(t, adding) for t in keys.flat], keys.shape)
-        first_codes.append(names.first_code(template, adding) if template else 0)
+        outline, keys = outline_and_keys(text)
+        codes[number] = keys if outline else np.reshape([names.code_of(t, adding) for t in keys.flat], keys.shape)
+        first_codes.append(names.first_code(outline, adding) if outline else 0)
     codes |= ints(first_codes).reshape(-1, *[1] * len(shape))
     return codes
 
@@ -131,8 +132,8 @@ def are_equal(left: Any, right: Any) -> Any:
 
 
 def is_among(text: PerItem, members: Collection[str]) -> Any:
-    """1 or 0 for each of some strings of one template."""
-    keys = [key for template, key in map(template_and_key, members) if template == text.template]
+    """1 or 0 for each of some strings of one outline."""
+    keys = [key for outline, key in map(outline_and_key, members) if outline == text.outline]
     return _truths(np.isin(text.values, keys))
 
 
@@ -143,11 +144,11 @@ def may_meet_numbers(argument: Any) -> bool:
 
 def _strings_in(value: Any) -> Iterator[str]:
     if type(value) is PerItem:
-        return iter(value.template or ())
+        return iter(value.outline or ())
     return (each for each in (value if type(value) is tuple else [value]) if type(each) is str)
 
 
-def by_template(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+def by_outline(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Calls a function that looks into no number once, with markers for those. None if that cannot tell its results."""
     columns: list[Ints] = []
 
@@ -161,8 +162,8 @@ def by_template(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
             return None
         if type(argument) is not PerItem:
             marked.append(argument)
-        elif argument.template:
-            marked.append(filled(argument.template, map(marker, unpacked(argument.template, argument.values))))
+        elif argument.outline:
+            marked.append(filled(argument.outline, map(marker, unpacked(argument.outline, argument.values))))
         elif kind_of(argument) is int and max(map(abs, listed(argument))) < 1 << 62:
             marked.append(marker(argument.values.astype(np.int64)))
         else:
@@ -177,8 +178,8 @@ def _unmarked(result: Any, columns: list[Ints]) -> Any:
     if type(result) is not str or not _ANY_MARK.search(result):
         return result
     parts = _split_at_numbers(result)
-    template = tuple(parts[::2])
-    if len(result) > _LONGEST_TEMPLATE or any(map(_ANY_MARK.search, template)):
+    outline = tuple(parts[::2])
+    if len(result) > _LONGEST_OUTLINE or any(map(_ANY_MARK.search, outline)):
         return None
     keys = packed([columns[ord(part[1]) - _FIRST_PLACE] if part[0] == _MARK else int(part) for part in parts[1::2]])
-    return None if keys is None else per_item(keys, template)
+    return None if keys is None else per_item(keys, outline)

@@ -170,7 +170,7 @@ def test_no_name_is_written_out_for_each_expert_of_each_layer(monkeypatch):
     assert spec.source.base_count == len(spec.source.tensors) == len(spec.source.buffers) > 59 * 64 * 3
 
 
-def test_random_strings_of_one_template(monkeypatch):
+def test_random_strings_of_one_outline(monkeypatch):
     def text(rng, depth):
         word = rng.choice(["", ".", "a", "a.", ".b", "1", ".1", "1.", "0", ".10.", "b.2", "-", "%d", "1b"])
         if not depth:
