@@ -11,7 +11,7 @@ the trainers alone.)
     on both ends            protocol.py, group.py, needs.py, buffers.py
     in a server             supervisor.py, beside the scheduler
     in a worker             worker.py, session.py, reload.py, served_model.py, engine.py, origin.py;
-                            to trace its loader, survey.py, tracer.py and skeleton.py
+                            to trace its loader, survey.py, tracer.py, strided.py and skeleton.py
 
 An engine's folder in `integrations/` has a `Client`, a `Scheduler` and a `WorkerEngine`, and installs them.
 """

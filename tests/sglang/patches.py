@@ -178,6 +178,12 @@ def repack_experts(reshapes, restores=True):
         UnquantizedFusedMoEMethod.restore_weights_before_loading = restore
 
 
+def as_a_later_release():
+    import sglang
+
+    sglang.__version__ = "9.0.0"
+
+
 def derive_in_the_loader():
     """Qwen3's final norm gets a copy that only `load_weights` refreshes, by a way that no trace sees, and says so.
 

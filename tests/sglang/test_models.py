@@ -231,6 +231,14 @@ def test_a_draft_is_updated_if_the_trainer_has_its_weights(serve, tmp_path):
         assert {name.partition(".")[0] for name in server.differing(expected)} == stale
 
 
+def test_a_later_release_gets_its_first_update_twice(serve, tmp_path):
+    model = saved_twice("qwen3", tmp_path)
+    server, expected = serve(patches.as_a_later_release)
+    with connect(model, server.url) as sync:
+        first, second = (sync.run().servers[server.url].wire_bytes for _ in range(2))
+    assert first > second and server.differing(expected) == []
+
+
 def test_a_module_that_forbids_plain_copies_goes_through_the_loader(serve, tmp_path):
     model = saved_twice("qwen3", tmp_path)
     server, expected = serve(patches.derive_in_the_loader)

@@ -138,6 +138,8 @@ class SglangModel(Reloadable):
         return ""
 
     def why_not_reloadable(self) -> str:
+        if not any(module in _built for module in self.module.modules()):
+            return "its loader builds the model where affinec cannot see how it is repacked"
         for name, module in self._repacked.items():
             if not _can_be_restored(module):
                 method = type(getattr(module, "scheme", None) or getattr(module, "quant_method", module)).__name__
@@ -166,6 +168,7 @@ class SglangModel(Reloadable):
 
 class SglangWorker(WorkerEngine):
     def __init__(self, manager: Any) -> None:
+        import sglang
         from sglang.srt.runtime_context import get_parallel
 
         self._manager, parallel = manager, get_parallel()
@@ -175,6 +178,7 @@ class SglangWorker(WorkerEngine):
         rank, size = parallel.pp_rank * parallel.tp_size + parallel.tp_rank, parallel.pp_size * parallel.tp_size
         super().__init__(list(map(SglangModel, runners)), device, (0, rank), size)
         self.takes_turns = parallel.pp_size > 1
+        self.is_tested = sglang.__version__.startswith("1.0.")
 
     def origin(self) -> ModelOrigin:
         return ModelOrigin(self._config.model_path, self._config.revision, self._config.hf_config, self._config.dtype)
