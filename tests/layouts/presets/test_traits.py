@@ -12,15 +12,15 @@ TRAITS = [name for name, value in vars(Preset).items() if isinstance(value, prop
 @pytest.mark.parametrize(
     ("preset", "traits"),
     [
-        ("hf:dtype=bf16", "holds_whole_tensors"),
+        ("hf:dtype=bf16", "holds_whole_tensors knows_scales"),
         ("fsdp:dp=2", "holds_parameters holds_dtensors"),
         ("fsdp:tp=2", "holds_parameters holds_dtensors cuts_by_role"),
         ("fsdp:stacked=1", "holds_parameters holds_dtensors cuts_by_role follows_memory"),
         ("zero", "holds_parameters depends_on_order"),
         ("zero:stage=2", "holds_parameters depends_on_order follows_memory"),
         ("megatron:tp=2,etp=1", "cuts_by_heads cuts_by_role"),
-        ("vllm:tp=0", "cuts_by_heads cuts_by_role fits_vllm_files"),
-        ("vllm:pp=2,family=llama", "cuts_by_heads cuts_by_role"),
+        ("vllm:tp=0", "cuts_by_heads cuts_by_role fits_vllm_files knows_scales"),
+        ("vllm:pp=2,family=llama", "cuts_by_heads cuts_by_role knows_scales"),
     ],
 )
 def test_a_presets_traits_follow_its_options(preset, traits):
