@@ -4,6 +4,7 @@ An *archive* is an uncompressed zip of a pickle, `data.pkl`, and of the storages
 torch 1.6 it was a few pickles and then the storages, each after its length.
 """
 
+import functools
 import io
 import math
 import os
@@ -60,8 +61,13 @@ class SavedTensor(NamedTuple):
 
     @property
     def contiguous(self) -> bool:
-        steps = zip(self.shape, self.strides, row_major(self.shape), strict=True)
-        return not self.numel or all(extent == 1 or stride == step * self.dtype.size for extent, stride, step in steps)
+        return _is_contiguous(self.dtype, self.shape, self.strides)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_contiguous(dtype: DType, shape: Shape, strides: Shape) -> bool:
+    steps = zip(shape, strides, row_major(shape), strict=True)
+    return 0 in shape or all(extent == 1 or stride == step * dtype.size for extent, stride, step in steps)
 
 
 def starts_an_archive(start: bytes) -> bool:

@@ -147,6 +147,10 @@ def choices_error(message: str, choices: list[Path]) -> FormatError:
 
 def counts(values: object) -> Shape:
     """A list from a file as integers that are not negative and fit 62 bits. Anything else is a `ValueError`."""
-    if not isinstance(values, list | tuple) or not all(type(n) is int and 0 <= n < 1 << 62 for n in values):
-        raise ValueError(f"{reprlib.repr(values):.80} is not a list of counts")
-    return tuple(values)
+    if isinstance(values, (list, tuple)):
+        for number in values:
+            if type(number) is not int or not 0 <= number < 1 << 62:
+                break
+        else:
+            return tuple(values)
+    raise ValueError(f"{reprlib.repr(values):.80} is not a list of counts")

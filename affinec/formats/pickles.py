@@ -10,8 +10,8 @@ import reprlib
 import struct
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -29,6 +29,9 @@ MAX_ARGUMENTS = 256
 """Each call copies its arguments, so a short pickle could else copy one long tuple until the memory is full."""
 
 _RECENT_OBJECTS, _MAX_REPEATED_BYTES = 16, 1 << 17
+
+_MOST_MISSES = 1024
+"""After so many objects of a class in a row that repeat none, no more are compared."""
 
 _DATA_MODULES = (
     *("argparse", "collections", "copyreg", "datetime", "decimal", "enum", "fractions", "functools", "logging"),
@@ -51,7 +54,7 @@ class StandIn:
     def __new__(cls, *arguments: Any, **_: Any) -> StandIn:
         if len(arguments) > MAX_ARGUMENTS:
             raise pickle.UnpicklingError(f"it makes an object of over {MAX_ARGUMENTS} arguments")
-        stand_in = super().__new__(cls)
+        stand_in = object.__new__(cls)
         stand_in.arguments, stand_in.state = arguments, None
         return stand_in
 
@@ -116,6 +119,7 @@ class _Unpickler(pickle._Unpickler):
         super().__init__(stream, encoding="utf-8")
         self._stream, self._data, self._references = stream, stream.getvalue(), references
         self._recent: dict[type, _RecentObjects] = defaultdict(dict)
+        self._misses: dict[type, int] = defaultdict(int)
         # Of each object that awaits its state: its class's `_recent`, where its bytes start, and its place in the memo.
         self._unbuilt: list[tuple[_RecentObjects, int, int]] = []
         self._nested: dict[int, tuple[int, int, object]] = {}  # by id: depth, items, and the value to keep the id taken
@@ -125,20 +129,21 @@ class _Unpickler(pickle._Unpickler):
         self.read, self.readline, self.readinto = self._stream.read, self._stream.readline, self._stream.readinto
         self.stack, self.metastack, self.proto = [], [], 0
         self.append = self.stack.append
-        read, memo, dispatch = self.read, self.memo, self.dispatch
-        while (code := read(1)) != pickle.STOP:
-            # These four are half of a checkpoint's metadata.
-            if code == b"\x94":  # MEMOIZE
+        read, memo, dispatch, from_bytes = self.read, self.memo, self.dispatch, int.from_bytes
+        while True:
+            # The first four are half of a checkpoint's metadata.
+            if (code := read(1)[0]) == 0x94:  # MEMOIZE
                 memo[len(memo)] = self.stack[-1]
-            elif code == b"h":  # BINGET
+            elif code == 0x6A:  # LONG_BINGET
+                self.stack.append(memo[from_bytes(read(4), "little")])
+            elif code == 0x68:  # BINGET
                 self.stack.append(memo[read(1)[0]])
-            elif code == b"K":  # BININT1
+            elif code == 0x4B:  # BININT1
                 self.stack.append(read(1)[0])
-            elif code == b"j":  # LONG_BINGET
-                self.stack.append(memo[int.from_bytes(read(4), "little")])
+            elif code == 0x2E:  # STOP
+                return self.stack.pop()
             else:
-                dispatch[code[0]](self)
-        return self.stack.pop()
+                dispatch[code](self)
 
     def load_newobj(self) -> None:
         """An object whose bytes are those of a recent one of its class is that one, and is not read again.
@@ -146,18 +151,20 @@ class _Unpickler(pickle._Unpickler):
         Like tensors of a distributed checkpoint have the same description, of their chunks and all. So a reader must
         not change a `StandIn`, nor take two that are one object for a tie.
         """
-        start, (kind, arguments) = self._stream.tell(), self.stack[-2:]
-        may_repeat = self.proto >= 4 and arguments == ()  # earlier protocols number what they remember
-        recent = self._recent[kind] if may_repeat else {}
+        kind, arguments = self.stack[-2], self.stack[-1]
+        # Earlier protocols number what they remember.
+        if self.proto < 4 or arguments != () or self._misses[kind] > _MOST_MISSES:
+            return _OPCODES[pickle.NEWOBJ[0]](self)
+        start, recent = self._stream.tell(), self._recent[kind]
         if self._data.startswith(tuple(recent), start):
             text = next(text for text in recent if self._data.startswith(text, start))
-            self.stack[-2:] = recent[text][:1]
+            self.stack[-2:], self._misses[kind] = recent[text][:1], 0
             self.memo.update(enumerate(recent[text], len(self.memo)))
             self._stream.seek(start + len(text))
             return
         _OPCODES[pickle.NEWOBJ[0]](self)
-        if may_repeat:
-            self._unbuilt.append((recent, start, len(self.memo)))
+        self._misses[kind] += 1
+        self._unbuilt.append((recent, start, len(self.memo)))
 
     def load_build(self) -> None:
         _OPCODES[pickle.BUILD[0]](self)
@@ -226,15 +233,22 @@ def read_pickle(data: bytes | bytearray | io.BytesIO, references: list[Any] | No
         raise ValueError(f"{fault!s:.200}" or type(fault).__name__) from None
 
 
-@contextmanager
-def reading(what: object, writer: str) -> Iterator[None]:
-    """Reports pickled data of an unexpected form, so that a reader may take the expected one for granted."""
-    try:
-        yield
-    except (ValueError, struct.error) as fault:
-        raise FormatError(f"cannot read {what}: {fault}") from None
-    except (AttributeError, LookupError, TypeError, ArithmeticError):
-        raise FormatError(f"cannot read {what}: it is not what {writer} writes") from None
+class reading(AbstractContextManager[None]):
+    """Reports pickled data of an unexpected form, so that a reader may take the expected one for granted.
+
+    A reader enters it for each chunk, so it is no generator, which takes three times as long.
+    """
+
+    def __init__(self, what: object, writer: str) -> None:
+        self._what, self._writer = what, writer
+
+    def __exit__(self, _: object, fault: BaseException | None, __: object) -> None:
+        if fault is None:
+            return
+        if isinstance(fault, ValueError | struct.error):
+            raise FormatError(f"cannot read {self._what}: {fault}") from None
+        if isinstance(fault, AttributeError | LookupError | TypeError | ArithmeticError):
+            raise FormatError(f"cannot read {self._what}: it is not what {self._writer} writes") from None
 
 
 def shape_of(value: Any) -> Shape:
