@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -86,6 +87,10 @@ def describe_optimizer(
             state.add(name, ParameterState(number, scalars, {role: as_dtype(t.dtype) for role, t in roles.items()}))
             tensors |= {with_role(name, role): tensor for role, tensor in roles.items()}
     if scheduler is not None:
+        if getattr(scheduler, "optimizer", optimizer).param_groups is not optimizer.param_groups:
+            raise InvalidMapError(
+                "the scheduler is that of another optimizer", help="pass the two that belong together"
+            )
         state.scheduler = builder.plain_items(_plain(scheduler.state_dict()), "the scheduler's ")
     return state, tensors
 
@@ -138,7 +143,7 @@ class OptimizerLoad:
         if strict is not False and (rest := [n for n, each in self._saved.items() if each.roles and n not in live]):
             raise self._mismatch(f"it lacks {some(rest)}. If another optimizer has those, pass strict=False")
         self._settings = list(map(self._group_settings, self._groups, optimizer.param_groups))
-        self._progress = Progress(checkpoint.state.iteration, checkpoint.state.scheduler)
+        self._progress = Progress(checkpoint.state.steps_taken(), checkpoint.state.scheduler)
 
         self._states = {each: dict(optimizer.state[each]) for each in optimizer.state}
         self.tensors: dict[str, torch.Tensor] = {}
@@ -193,7 +198,7 @@ class OptimizerLoad:
         except Exception as fault:  # the class takes other arguments than torch's own do
             if not (values := self._optimizer.state.get(parameter, {})):
                 message = f"cannot tell what state a {kind.__name__} keeps: {fault}"
-                raise InvalidMapError(message, help="let it take a step before loading") from None
+                raise InvalidMapError(message, help="make it as the run did, or let it take a step first") from None
         return {key for key, value in values.items() if value is not None}
 
     def _tensor_like(self, parameter: torch.Tensor, role: str) -> torch.Tensor:
@@ -218,6 +223,8 @@ class OptimizerLoad:
                 state[key] = [values[origin] for origin in origins]
             elif key == "_schedulers":
                 state[key] = self._regrouped(values)
+            elif key == "milestones" and isinstance(values, dict):  # plain data has no `Counter`
+                state[key] = Counter(values)
         return state
 
     def finish(self) -> Progress:

@@ -177,9 +177,6 @@ class DistributedCheckpoint(Checkpoint):
     def _chunk(self, name: str, dtype: DType, origin: Shape, shape: Shape) -> SavedTensor:
         with reading_dcp(f"`{name}` in {self.metadata}"):
             file, offset, length = self._place(name, origin)
-        if offset + length > file.size:
-            message = f"{file.path} is cut short: it has {file.size} bytes, and `{name}` ends at {offset + length}"
-            raise FormatError(message)
         with reading_dcp(f"the chunk of `{name}` at byte {offset} of {file.path}"):
             # An archive is longer than its tensor. For safetensors, the length is that of the tensor alone.
             if length == math.prod(shape) * dtype.size:
@@ -200,11 +197,13 @@ class DistributedCheckpoint(Checkpoint):
         place = self._places[name, origin]
         if place.get("transform_descriptors"):
             raise ValueError("it was saved through a stream extension, such as compression")
-        file = text_of(place["relative_path"])
-        if file not in self._files:
-            self._files[file] = self.files.add(inside(self.folder, file, self.metadata))
-        offset, length = counts([place["offset"], place["length"]])
-        return self._files[file], offset, length
+        if (path := text_of(place["relative_path"])) not in self._files:
+            self._files[path] = self.files.add(inside(self.folder, path, self.metadata))
+        file, (offset, length) = self._files[path], counts([place["offset"], place["length"]])
+        if offset + length > file.size:
+            message = f"{file.path} is cut short: it has {file.size} bytes, and `{name}` ends at {offset + length}"
+            raise FormatError(message)
+        return file, offset, length
 
 
 def _keys(name: str, nested: Any) -> NestedKeys:

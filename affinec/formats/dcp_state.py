@@ -32,6 +32,7 @@ class DcpStateReader:
         """`entries` are those that are not the model's, in the order of the state dict."""
         self._builder, self._entries, self._read = builder, entries, read
         self.used: set[str] = set()
+        self._holder: NestedKeys = ()  # the keys of the dict that has the optimizer, such as a `Stateful`'s
 
     def read_optimizer(self, model: list[str]) -> bool:
         """False if there is none. `model` has the names of the buffers."""
@@ -41,6 +42,9 @@ class DcpStateReader:
             raise FormatError(message, help="save them as one, by giving `get_state_dict` their list")
         if not roots:
             return False
+        keys = next(keys for name, keys in self._entries.items() if name.startswith(f"{roots[0]}param_groups."))
+        depth = next((at for at, key in enumerate(keys) if str(key).startswith("param_groups")), 0)
+        self._holder = keys[: max(depth - 1, 0)]
         states, groups = self._by_owner(f"{roots[0]}state."), self._by_owner(f"{roots[0]}param_groups.")
         own_names = {without_wrappers(name): name for name in model}
         for owner, (name, group, step) in self._read_groups(groups).items():
@@ -78,14 +82,16 @@ class DcpStateReader:
 
     def read_others(self) -> None:
         """The scheduler, the iteration, and any other plain data that is not one rank's."""
-        state, values = self._builder.state, dict[str, Any]()
+        state, values = self._builder.state, dict[NestedKeys, Any]()
         for name in (name for name in self._entries if name not in self.used and not _OF_A_RANK.search(name)):
             if not isinstance(value := self._read(name), Stored) or not value.shape:
-                values |= self._builder.plain_items({name: self._value(name)}, "")
-        iterations = (name for name, value in values.items() if _ITERATION.fullmatch(name) and type(value) is int)
-        if iteration := next(iterations, None):
+                for plain in self._builder.plain_items({name: self._value(name)}, "").values():
+                    values[self._entries[name]] = plain
+        values = _lifted(values, self._holder)
+        numbers = (keys for keys, value in values.items() if type(value) is int)
+        if iteration := next((keys for keys in numbers if _ITERATION.fullmatch(".".join(map(str, keys)))), None):
             state.iteration = values.pop(iteration)
-        state.others = _nested({self._entries[name]: value for name, value in values.items()})
+        state.others = _nested(values)
         keys = (key for key, value in state.others.items() if _SCHEDULER.fullmatch(str(key)) and type(value) is dict)
         if scheduler := state.others.pop(next(keys, ""), None):
             # DCP saves nothing of a list of empty dicts, which `LambdaLR` has for functions that are objects.
@@ -109,6 +115,15 @@ class DcpStateReader:
 
 def _are_names(values: list[Any]) -> bool:
     return all(isinstance(value, str) for value in values)
+
+
+def _lifted(values: Mapping[NestedKeys, Any], holder: NestedKeys) -> dict[NestedKeys, Any]:
+    """What the holder has goes to the top, where an output has the optimizer too, unless its key is taken there."""
+    taken, depth = {keys[:1] for keys in values}, len(holder)
+    return {
+        keys[depth:] if keys[:depth] == holder and keys[depth : depth + 1] not in taken else keys: value
+        for keys, value in values.items()
+    }
 
 
 def _nested(values: Mapping[NestedKeys, Any]) -> Any:

@@ -53,7 +53,7 @@ class UniversalOutput(Output):
         if own := sorted({key for group in state.groups for key in group} - _common(state.groups).keys()):
             values = ", ".join(f"{key} {[group.get(key) for group in state.groups]}" for key in own)
             state.lost[f"at stage 3, the groups' own {values}"] = (
-                "its loader would give all groups the first one's, so they stay as the resuming run makes them"
+                "its loader would give all groups the first one's, so set them yourself after `load_checkpoint`"
             )
         if state.scheduler is None:
             state.lost["a scheduler"] = "the input has none, so pass load_lr_scheduler_states=False"

@@ -66,6 +66,11 @@ class TrainerState:
             message = f"the ranks disagree on the state of `{name}`: {described(first)}, and {described(parameter)}"
             raise FormatError(message, help="check that the files are of one step")
 
+    def steps_taken(self) -> int | None:
+        """The iteration, or else the optimizer's own count."""
+        steps = (int(each.scalars["step"]) for each in self.parameters.values() if "step" in each.scalars)
+        return max(steps, default=None) if self.iteration is None else self.iteration
+
     def members(self, group: int) -> list[str]:
         return [name for name, parameter in self.parameters.items() if parameter.group == group]
 

@@ -69,6 +69,35 @@ def test_dcp_resumes_with_its_own_loader(tmp_path, capsys, kind, flatten):
     assert (entries["iteration"], entries["lr_scheduler"]["last_epoch"], entries["best"]) == (2, 2, {"loss": 0.5})
 
 
+@pytest.mark.parametrize(("others", "iteration"), [({"iteration": 77}, 77), ({}, 2)])
+def test_the_scheduler_and_the_iteration_are_found_beside_the_optimizer(tmp_path, others, iteration):
+    def with_milestones(optimizer):
+        decay = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1])
+        return SequentialLR(optimizer, [torch.optim.lr_scheduler.ConstantLR(optimizer), decay], [3])
+
+    model, resumed = new_model("tied"), new_model("tied", blank=True)
+    scheduler = with_milestones(optimizer := two_groups(model))
+    train(model, optimizer, range(2), scheduler)
+    weights, state = get_state_dict(model, optimizer)
+    app = {"model": weights, "optim": state, "lr_scheduler": scheduler.state_dict()}
+    dcp_folder(tmp_path, CONFIGS["tied"], {"app": app | others})
+    later = with_milestones(second := two_groups(resumed))
+    progress = affinec.load_into(tmp_path, resumed, optimizer=second)
+    later.load_state_dict(progress.scheduler)
+    train(model, optimizer, range(2, 5), scheduler)
+    train(resumed, second, range(2, 5), later)
+    assert progress.iteration == iteration
+    assert_same_run((resumed, second), (model, optimizer))
+
+
+def test_a_scheduler_of_another_optimizer_is_not_saved(tmp_path):
+    model = new_model("tied")
+    with pytest.raises(AffinecError, match="that of another optimizer"):
+        affinec.save(
+            model, tmp_path / "out", "dcp", optimizer=two_groups(model), scheduler=new_scheduler(two_groups(model))
+        )
+
+
 OPTIMIZERS = {
     "AdamW": two_groups,
     "amsgrad": lambda model: two_groups(model, torch.optim.Adam, amsgrad=True),

@@ -53,11 +53,9 @@ def _fill_gaps(state: TrainerState) -> None:
     state.lost[RNG_AND_DATA] = "they start as in a new run"
     if state.scheduler is None:
         state.lost["a scheduler"] = "the input has none, so one starts from its first step"
-    if state.iteration is None:
-        steps = [int(each.scalars["step"]) for each in state.parameters.values() if "step" in each.scalars]
-        state.iteration = max(steps, default=0)
-        if not steps:
-            state.lost["the iteration"] = "the input has none and its optimizer counts no steps, so it is 0"
+    if (steps := state.steps_taken()) is None:
+        state.lost["the iteration"] = "the input has none and its optimizer counts no steps, so it is 0"
+    state.iteration = steps or 0
 
 
 def keeping_padding(source: LayoutIR, target: LayoutIR) -> tuple[LayoutIR, LayoutIR]:
