@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from affinec.cluster.control import Control
 from affinec.engines.table import Copies
-from affinec.errors import TransferError, first_few
+from affinec.errors import first_few
 from affinec.geometry.columns import Bools, Ints, changes, sum_by
 from affinec.ir.schedule import PlacedBatch
 from affinec.lower.assignments import BlockLowering
@@ -156,7 +156,8 @@ class Verifier:
 
     def check_sources(self) -> None:
         if (balance := self._reduce(0)).any():
-            agree_on_faults(self._control, self._broken_tie(np.flatnonzero(balance)[0]), touched=False)
+            help = "tie them again, or untie the target too and prepare anew"
+            agree_on_faults(self._control, self._broken_tie(np.flatnonzero(balance)[0]), touched=False, help=help)
             help = (
                 "processes that hold other values under one name, as pipeline stages and experts may, need a preset "
                 "or a spec. If they are meant to differ, as running statistics are, pass the source as a dict that "
@@ -171,8 +172,7 @@ class Verifier:
             pair = [first.setdefault(self._region[member], member), member]
             names = [self._program.plan.buffers[number].name for number in self._buffer[pair]]
             if names[0] != names[1] and self._by_member[pair[0]] != self._by_member[member]:
-                message = f"the source's `{names[0]}` and `{names[1]}` were prepared as one tied tensor, and differ"
-                return str(TransferError(message, help="tie them again, or untie the target too and prepare anew"))
+                return f"the source's `{names[0]}` and `{names[1]}` were prepared as one tied tensor, and differ"
         return None
 
     def check_targets(self, help: str) -> None:

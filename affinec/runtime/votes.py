@@ -51,6 +51,6 @@ def agree_to_start(control: Control, vote: Vote) -> tuple[Vote, dict[int, str]]:
     return Vote(**{name: value for fields in said.values() for name, value in fields.items()}), notes
 
 
-def agree_on_faults(control: Control, fault: str | None, touched: bool) -> None:
+def agree_on_faults(control: Control, fault: str | None, touched: bool, help: str = "") -> None:
     """Raises `AgreedError` if any process has one."""
-    _raise_together(control.agree(Fault(fault) if fault else None), touched)
+    _raise_together(control.agree(Fault(fault, help) if fault else None), touched)

@@ -240,11 +240,13 @@ def test_a_spec_gives_both_layouts(tmp_path):
 
 def test_a_tensor_that_is_larger_than_the_budget_is_never_whole_in_memory(tmp_path):
     state = {"w": torch.randn(4096, 2048)}
-    affinec.save(state, tmp_path / "warm", to="hf", dtype="f16")
-    tracemalloc.start()
-    affinec.save(state, tmp_path / "out", to="hf", dtype="f16", memory="8MiB")
-    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
-    assert 2 << 20 < peak < 8 << 20
+
+    def peak():
+        tracemalloc.start()
+        affinec.save(state, tmp_path / "out", to="hf", dtype="f16", memory="8MiB", force=True)
+        return (tracemalloc.get_traced_memory()[1], tracemalloc.stop())[0]
+
+    assert 2 << 20 < min(peak() for _ in range(3)) < 8 << 20  # any one may also import, or grow a table of Python's
     assert torch.equal(load_file(tmp_path / "out/model.safetensors")["w"], state["w"].half())
 
 

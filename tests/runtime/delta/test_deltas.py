@@ -16,6 +16,7 @@ import affinec
 from affinec import StagingBudget, TransferError
 from affinec.analysis.deltas import snapshot_bytes
 from affinec.cluster import host
+from affinec.cluster.faults import Fault
 from affinec.layouts.dsl.reference import Reference
 from affinec.runtime import wiring
 from affinec.runtime.delta import snapshot
@@ -152,7 +153,7 @@ def upset(job, rng):
             job.fails("injected")
         job.train(0.02)
     elif kind == 4:  # one that is refused when the snapshot has moved on
-        with mock.patch.object(job.transfer, "_read_sides", return_value="injected" if mine else None):
+        with mock.patch.object(job.transfer, "_read_sides", return_value=Fault("injected") if mine else None):
             handle = job.transfer.start(snapshot=True)
             with pytest.raises(TransferError, match="injected"):
                 handle.wait()
