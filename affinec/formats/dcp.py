@@ -105,7 +105,8 @@ class DistributedCheckpoint(Checkpoint):
             self._places[name, None if origin is None else shape_of(origin)] = place.state
         self.leave_out(NOT_TENSORS, (name for name in described if name not in self._tensors))
         nested = root.get("planner_data") if isinstance(root.get("planner_data"), dict) else {}
-        self._keys = {name: _keys(name, nested) for name in [*(nested or ()), *described] if name in described}
+        in_order = dict.fromkeys([*(nested or ()), *described])
+        self._keys = {name: _keys(name, nested) for name in in_order if name in described}
         return {name: tuple(map(str, self._keys[name])) for name in self._tensors}
 
     def choose(self, paths: dict[str, KeyPath]) -> dict[str, str]:
