@@ -167,7 +167,7 @@ def _planned(
         if not state:
             raise AffinecError("the target has no tensors", help="name a `preset` to have an empty dict filled")
         saved = opened.checkpoint.state  # this process is outside the meshes of its DTensors
-        return lambda: Progress(saved.iteration, saved.scheduler) if saved else None
+        return lambda: Progress(saved.steps_taken(), saved.scheduler) if saved else None
     entries, position = describe(state, tensors)
     if sums := [entry.name for entry in entries if entry.placement.partial]:
         raise InvalidMapError(f"the target's `{sums[0]}` is Partial", help="make it Replicate or Shard")

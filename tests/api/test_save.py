@@ -9,11 +9,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Partial, init_device_mesh
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, distribute_module, init_device_mesh
 from transformers import AutoModelForCausalLM
 
 import affinec
@@ -162,6 +164,19 @@ def check_that_a_state_within_another_optimizer_is_not_missed(folder):
         affinec.save(model, folder / "never", to="dcp", optimizer=optimizer)
 
 
+def check_that_a_process_outside_the_mesh_has_the_same_iteration(folder):
+    def step_and_save():
+        (plain := nn.Linear(2, 2))(torch.ones(2)).sum().backward()
+        (optimizer := torch.optim.Adam(plain.parameters())).step()
+        weights, state = get_state_dict(plain, optimizer)
+        dcp.save({"model": weights, "optim": state}, checkpoint_id=folder / "no iteration", no_dist=True)
+
+    on_first(step_and_save)
+    module = distribute_module(nn.Linear(2, 2), DeviceMesh("cpu", [0, 1]))
+    progress = affinec.load_into(folder / "no iteration", module, optimizer=torch.optim.Adam(module.parameters()))
+    assert progress.iteration == 1
+
+
 def all_checks(folder):
     dense = [({"to": "hf"}, SMALL), ({"to": "dcp", "dtype": "bf16"}, SMALL), ({"to": "zero:dp=3"}, SMALL)]
     check_outputs(folder, "llama", [*dense, ({"to": "hf:block_rows=8,block_columns=8", "quantize": "fp8"}, SMALL)])
@@ -175,6 +190,7 @@ def all_checks(folder):
     for kind, to in (("tied", "dcp"), ("moe", "verl:dp=2"), ("tied", "deepspeed")):
         check_a_run_with_its_optimizer(folder, kind, to)
     check_stages_with_optimizers_of_their_own(folder)
+    check_that_a_process_outside_the_mesh_has_the_same_iteration(folder)
     check_that_a_state_within_another_optimizer_is_not_missed(folder)
     return True
 
