@@ -56,6 +56,8 @@ def check_tensors(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor],
             skipped.append(name)
     if layers := _surplus_layers(skipped, tensors):
         raise _another_model(server, f"it has fewer layers, and no place for {some(layers)}")
+    if lacking := _lacking_in_served_layers(skipped, tensors, facts):
+        raise _another_model(server, f"it has no place for {some(lacking)}")
     if lacking := _lacking_in_served_modules(skipped, tensors):
         help = _UNUSED_IN_ITS_FILES if all(name in facts.shapes for name in lacking) else _SAME_MODEL
         raise _another_model(server, f"it has no place for {some(lacking)}", help)
@@ -107,6 +109,13 @@ def _surplus_layers(skipped: Sequence[str], tensors: Mapping[str, Tensor]) -> li
     unused = set(skipped)
     accounted_for = {layer for name, layer in layer_of.items() if name not in unused or ".eh_proj." in name}
     return [layer for layer in dict.fromkeys(layer_of.values()) if layer not in accounted_for]
+
+
+def _lacking_in_served_layers(skipped: Sequence[str], tensors: Mapping[str, Tensor], facts: ModelFacts) -> list[str]:
+    """Such as a norm that only the trainer's layers have. Those that the server's files have too are of its model."""
+    served = {found[0] for name in tensors.keys() - set(skipped) if (found := _LAYER.match(name))}
+    within = (name for name in skipped if (found := _LAYER.match(name)) and found[0] in served)
+    return [name for name in within if name not in facts.shapes and tensors[name].dtype in FLOAT_BITS]
 
 
 def _lacking_in_served_modules(skipped: Sequence[str], tensors: Mapping[str, Tensor]) -> list[str]:

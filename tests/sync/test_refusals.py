@@ -108,6 +108,11 @@ def test_a_further_layer_is_refused_unless_it_predicts_further_tokens(serve, wei
         affinec.connect_vllm(weights | {"layers.9.eh_proj.weight": torch.ones(2)}, server.url).close()
 
 
+def test_a_module_that_a_served_layer_lacks_is_refused(serve, weights):
+    text = refusal(weights | {"layers.1.q_norm.weight": torch.ones(6)}, serve())
+    assert "has no place for `layers.1.q_norm.weight`" in text
+
+
 def test_a_bias_that_a_served_module_lacks_is_refused(serve, weights):
     text = refusal(weights | {"layers.1.up.bias": torch.ones(6)}, serve(2))
     assert "has no place for `layers.1.up.bias`" in text and "ignore" not in text.rpartition("help: ")[2]
