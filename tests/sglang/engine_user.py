@@ -4,8 +4,12 @@ from tests.sglang import without_gpu  # noqa: F401
 
 # isort: split
 import asyncio
+import faulthandler
 import json
+import os
+import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
@@ -54,13 +58,20 @@ def behind_a_handle(engine):
 
 
 def shut_down_under_a_sync(engine):
-    with affinec.connect_sglang(tiny_llama(seed=4, **LLAMA), [engine], timeout=60) as sync:
-        engine.shutdown()
+    """A call that waits for the workers ends, as does any later one, and the process can exit."""
+    model = tiny_llama(seed=4, **LLAMA)
+    with affinec.connect_sglang(model, [engine], timeout=60) as sync:
+        for worker in engine.get_all_child_pids():
+            os.kill(worker, signal.SIGSTOP)
+        threading.Timer(0.5, engine.shutdown).start()
         with pytest.warns(RuntimeWarning), pytest.raises(affinec.TransferError, match="has been shut down"):
             sync.run()
+    with pytest.raises(affinec.TransferError, match="has been shut down"):
+        affinec.connect_sglang(model, [engine], timeout=60)
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(270, exit=True)  # so that a hang says where it is
     engine = sglang.Engine(model_path=sys.argv[1], **SETTINGS)
     errors = [with_an_idle_loop(engine), engine.loop.run_until_complete(with_a_running_loop(engine))]
     print(json.dumps([*errors, behind_a_handle(engine)]), flush=True)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import multiprocessing
 from typing import Any
 
 from affinec.errors import AffinecError, TransferError
@@ -71,10 +70,6 @@ class SglangObject(Client):
             return
         from sglang.srt.managers.io_struct import RpcReqInput
 
-        # A message to an engine that was shut down is never answered, and keeps this process from exiting.
-        processes = set(self._engine.get_all_child_pids())
-        if processes and processes.isdisjoint(child.pid for child in multiprocessing.active_children()):
-            raise TransferError("the engine has been shut down", help="make another")
         # The engine's own method would run the loop, which its user may be running already.
         call = RpcReqInput(method=HANDLER, parameters={"request": text})
         reply = call_method(self._engine.tokenizer_manager.collective_rpc, self._loop, call)

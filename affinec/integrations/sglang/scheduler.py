@@ -13,6 +13,7 @@ from affinec.sync.protocol import Request, as_refusal
 from affinec.sync.supervisor import Supervisor
 
 _POLL_SECONDS = 0.005
+_LOOK_FOR_SHUTDOWN_EVERY = 0.1
 
 _SEVERAL_FRONTS = "where SGLang's hook does not reach all of it", "start several servers, and give the sync each URL"
 _MOVING_EXPERTS = "which moves experts away from where a sync has found them", "start it without that"
@@ -99,7 +100,22 @@ class ManagerScheduler:
         self.supervisor = Supervisor(self)
 
     def _start(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        return asyncio.run_coroutine_threadsafe(self._unless_shut_down(coroutine), self._loop)
+
+    async def _unless_shut_down(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Workers that were ended never answer, and a thread that waited on would keep this process from exiting."""
+        task = asyncio.ensure_future(coroutine)
+        while not self._is_shut_down():
+            await asyncio.wait([task], timeout=_LOOK_FOR_SHUTDOWN_EVERY)
+            if task.done():
+                return task.result()
+        task.cancel()
+        raise TransferError("has been shut down", help="start another")
+
+    def _is_shut_down(self) -> bool:
+        """SGLang stops its watchdog before it ends the workers, which may still look alive when `shutdown` returns."""
+        watchdog = self._manager._subprocess_watchdog
+        return watchdog is not None and watchdog._stop_event.is_set()
 
     def ask_workers(self, request: Request) -> list[dict[str, Any]]:
         """Under pipeline parallelism only the first stage answers, and the others then get the request in turn."""
@@ -168,7 +184,8 @@ class ManagerScheduler:
         self._manager._update_weight_version_if_provided(version)
 
     def soon(self, function: Callable[[], None]) -> None:
-        function()
+        if not self._is_shut_down():
+            function()
 
     def when_drained(self, function: Callable[[], None]) -> None:
         wait(self._draining)
