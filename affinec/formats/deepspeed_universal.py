@@ -34,13 +34,32 @@ _FOR_STAGE_3 = "stage 3"
 
 _FILES_AT_ONCE = 16
 
+_SCHEDULED = "lr", "betas", "momentum"
+"""The settings that the schedulers of torch and DeepSpeed change."""
+
 
 def _trained(state: TrainerState) -> dict[str, ParameterState]:
     return {name: parameter for name, parameter in state.parameters.items() if parameter.roles}
 
 
-def _common(groups: Sequence[Settings]) -> Settings:
-    return {key: value for key, value in groups[0].items() if all(group.get(key) == value for group in groups)}
+def _differing(groups: Sequence[Settings]) -> list[str]:
+    keys = {key for group in groups for key in group}
+    return sorted(key for key in keys if any(group.get(key) != groups[0].get(key) for group in groups))
+
+
+def _one_group_for_stage_3(groups: Sequence[Settings]) -> Settings:
+    """Its loader gives all groups the settings of one, so a setting that differs between them cannot be restored.
+
+    A constant one is left out, and stays as the script made it. In place of one that schedulers change there is text,
+    on which the first step fails. It would otherwise go on at another rate.
+    """
+    differing = _differing(groups)
+    unset = {
+        key: f"unset: after load_checkpoint, give the groups their own {key}, {[group.get(key) for group in groups]}"
+        for key in differing
+        if key in _SCHEDULED
+    }
+    return {key: value for key, value in groups[0].items() if key not in differing} | unset
 
 
 class UniversalOutput(Output):
@@ -50,10 +69,10 @@ class UniversalOutput(Output):
     def with_state(cls, layout: LayoutIR, state: TrainerState) -> LayoutIR:
         trained = _trained(state)
         _check_one_step(trained)
-        if own := sorted({key for group in state.groups for key in group} - _common(state.groups).keys()):
-            values = ", ".join(f"{key} {[group.get(key) for group in state.groups]}" for key in own)
-            state.lost[f"at stage 3, the groups' own {values}"] = (
-                "its loader would give all groups the first one's, so set them yourself after `load_checkpoint`"
+        for key in _differing(state.groups):
+            cure = "set it after `load_checkpoint`, or the first step fails"
+            state.lost[f"at stage 3, the groups' own {key} {[group.get(key) for group in state.groups]}"] = (
+                cure if key in _SCHEDULED else "each group keeps what your script gives it"
             )
         if state.scheduler is None:
             state.lost["a scheduler"] = "the input has none, so pass load_lr_scheduler_states=False"
@@ -127,8 +146,9 @@ class UniversalOutput(Output):
             steps = {f"{_FOLDER}/{name}/step.pt": archive for name in self._trained}
         # Stage 3 gives all its flat tensors this one step, and each would add to it if it were a tensor. For a fused
         # group it makes each a tensor of its own from the number.
-        common: Settings = _common(groups) | {"params": []} | ({"fused": True, "foreach": None} if is_torchs else {})
-        stage_3 = {"state": {0: {"step": step}}, "param_groups": [common]}
+        group = _one_group_for_stage_3(self._state.groups) | {"params": []}
+        group |= {"fused": True, "foreach": None} if is_torchs else {}
+        stage_3 = {"state": {0: {"step": step}}, "param_groups": [group]}
         state = {"ds_version": _VERSION, "param_groups": groups, "optimizer_state_dict": stage_3}
         # So the output is both a folder to load from, and a step within such a folder.
         return steps | {_GROUPS: ArchiveWriter().whole(state), LATEST_UNIVERSAL: b"."}

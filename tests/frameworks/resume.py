@@ -28,6 +28,9 @@ CASES = {
     "ZeRO-2 with experts": ("zero2 moe", "deepspeed", "zero2"),
     "ZeRO-3": ("zero3 tied", "deepspeed", "zero3"),
     "ZeRO-2 to 3 with experts": ("zero2 moe", "deepspeed", "zero3"),
+    "two rates at stage 2": ("zero-rates3 tied", "deepspeed", "zero-rates2"),
+    "two rates at stage 3, set by the script": ("zero-rates3 tied", "deepspeed", "zero-set-rates3"),
+    "two rates at stage 3": ("zero-rates3 tied", "deepspeed", "zero-rates3"),
     "ZeRO-3 to FSDP2": ("zero3 tied", "dcp", "fsdp2"),
     "ZeRO-2 into FSDP2": ("zero2 moe", None, "fsdp2"),
     "ZeRO-3 to verl": ("zero3 tied", "verl:dp=3", "verl"),
@@ -55,7 +58,9 @@ class Zero:
         }
         config = {"train_batch_size": dist.get_world_size(), "zero_optimization": stage, "gradient_clipping": 0}
         config |= {"zero_allow_untested_optimizer": True, "checkpoint": {"load_universal": resumes}}
-        optimizer = two_groups(model)
+        self.sets_rates, optimizer = "set-rates" in name, two_groups(model)
+        if "rates" in name:
+            optimizer.param_groups[1]["lr"] *= 3
         self.engine, *_ = deepspeed.initialize(
             model=model, optimizer=optimizer, lr_scheduler=new_scheduler(optimizer), config=config
         )
@@ -70,6 +75,10 @@ class Zero:
     def load(self, folder):
         _, client_state = self.engine.load_checkpoint(folder)
         assert self.engine.global_steps == 2 and client_state.get("epoch", 4) == 4
+        if self.sets_rates:
+            saved = torch.load(folder / "zero/optimizer_state.pt")["param_groups"]
+            for group, own in zip(self.engine.optimizer.param_groups, saved, strict=True):
+                group["lr"] = own["lr"]
 
     def weights(self):
         from deepspeed.utils import safe_get_full_fp32_param

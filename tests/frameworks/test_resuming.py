@@ -24,13 +24,21 @@ def runs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("case", CASES)
+UNRESTORED = "two rates at stage 3"
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case != UNRESTORED])
 def test_the_third_step_is_that_of_a_run_that_never_stopped(runs, case):
     resumed = torch.load(runs / f"{case}.pt")
     assert isinstance(resumed, dict), resumed
     wanted = torch.load(runs / f"{CASES[case][0].removesuffix(' universal')}.pt")
     torch.testing.assert_close(resumed["weights"], wanted, rtol=0, atol=1e-5)
     assert resumed["lr"] == pytest.approx(0.01 / 4)
+
+
+def test_stage_3_takes_no_step_at_rates_that_its_loader_cannot_restore(runs):
+    error = torch.load(runs / f"{UNRESTORED}.pt")
+    assert "self.engine.step()" in error and "TypeError" in error, error
 
 
 def test_round_robin_gradients_which_universal_checkpoints_get_wrong(runs, tmp_path, capsys):
