@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -137,36 +138,44 @@ class Chunks(NamedTuple):
         return assignments
 
 
-class _TensorBoxes(NamedTuple):
-    """The boxes of a tensor, in order. Tensors that are cut alike share them."""
+class Tiling:
+    """Boxes that fill a tensor of at least one axis, in order. Tensors that are cut alike share one."""
 
-    dtype: DType
-    shape: Shape
-    boxes: Sequence[Box]
-    spans: list[tuple[int, int]]  # by box: where in the tensor's bytes it starts, and where it stops
-    has_runs: bool  # whether each box is all the bytes of its span
+    def __init__(self, dtype: DType, shape: Shape, boxes: Sequence[Box]) -> None:
+        self.dtype, self.shape, self.boxes, self.nbytes = dtype, shape, boxes, math.prod(shape) * dtype.size
+        origin, extent = (ints(side) for side in zip(*boxes, strict=True))
+        steps = dense_strides(ints([shape]))[0] * dtype.size
+        self._start, self._stop = origin @ steps, (origin + extent - 1) @ steps + dtype.size  # in the tensor's bytes
+        self._has_runs = bool((self._stop - self._start == extent.prod(axis=1) * dtype.size).all())
+        self.near = functools.lru_cache(maxsize=16)(self._near)
+
+    def _near(self, low: int, high: int) -> tuple[list[Box], Ints | None]:
+        """The boxes that have bytes from `low` to `high`. If each is one range of bytes, also their bounds."""
+        numbers = np.flatnonzero((self._start < high) & (low < self._stop))
+        bounds = np.append(self._start[numbers], self._stop[numbers[-1]]) if self._has_runs else None
+        return [self.boxes[number] for number in numbers.tolist()], bounds
 
 
 class UnopenedChunks:
     """Chunks whose boxes are known, and whose places are looked up only when a reader comes near them."""
 
-    def __init__(self, boxes: _TensorBoxes, open: Callable[[Box], SavedTensor]) -> None:
-        self._boxes, self._open, self._parts = boxes, open, dict[int, SavedTensor]()
-        self.nbytes = math.prod(boxes.shape) * boxes.dtype.size
+    def __init__(self, tiling: Tiling, open: Callable[[Box], SavedTensor]) -> None:
+        self._tiling, self._open, self.nbytes = tiling, open, tiling.nbytes
+        self._parts: dict[Box, SavedTensor] = {}
         self._low, self._high = self.nbytes, 0  # the bytes that `_opened` covers
 
     def within(self, low: int, high: int) -> Chunks | ByteRuns:
         """At least the chunks that have bytes from `low` to `high`."""
         if low < self._low or high > self._high:
-            (dtype, shape, boxes, spans, has_runs), parts = self._boxes, self._parts
             low, high = min(low, self._low), max(high, self._high)
-            near = [number for number, (start, stop) in enumerate(spans) if start < high and low < stop]
-            parts |= {number: self._open(boxes[number]) for number in near if number not in parts}
-            if has_runs and all(part.contiguous for part in parts.values()):
-                bounds = ints([spans[near[0]][0], *(spans[number][1] for number in near)])
-                self._opened: Chunks | ByteRuns = ByteRuns(ints([parts[number].address for number in near]), bounds)
+            boxes, bounds = self._tiling.near(low, high)
+            parts = self._parts = {box: self._parts.get(box) or self._open(box) for box in boxes}
+            addresses = [part.address for part in parts.values() if part.contiguous]
+            if bounds is not None and len(addresses) == len(boxes):
+                self._opened: Chunks | ByteRuns = ByteRuns(ints(addresses), bounds)
             else:
-                self._opened = Chunks.of(dtype, shape, [(boxes[number][0], parts[number]) for number in near])
+                placed = [(origin, part) for (origin, _), part in parts.items()]
+                self._opened = Chunks.of(self._tiling.dtype, self._tiling.shape, placed)
             self._low, self._high = low, high
         return self._opened
 
@@ -188,7 +197,7 @@ class ChunkedTensors:
         self._tensors: list[LoadedTensor | ByteRuns | UnopenedChunks] = []
         self._opening = threading.Lock()
         self._bases = [FIRST_ADDRESS]
-        self._known_boxes: dict[Hashable, _TensorBoxes] = {}
+        self._tilings: dict[Hashable, Tiling] = {}
         self._disjoint: set[bytes] = set()  # the fingerprints of the sets of chunks that do not overlap
 
     def add_saved(self, tensor: SavedTensor, dtype: DType | None = None) -> int:
@@ -204,25 +213,23 @@ class ChunkedTensors:
         runs = chunks.as_runs()
         return self.add(chunks) if runs is None else self.add_runs(runs)
 
-    def add_unopened(self, dtype: DType, shape: Shape, boxes: Sequence[Box], open: Callable[[Box], SavedTensor]) -> int:
-        """As `add_chunks`, for a tensor of at least one axis. `open` finds the chunk of a box that is not empty."""
-        if (key := (dtype, shape, *boxes)) not in self._known_boxes:
-            self._known_boxes[key] = self._checked_boxes(dtype, shape, sorted(boxes))
-        chunks = UnopenedChunks(self._known_boxes[key], open)
-        if self.lazy and len(boxes) > 1:
+    def tiling(self, dtype: DType, shape: Shape, boxes: Sequence[Box]) -> Tiling:
+        """Of boxes that are not empty. If they overlap, or leave a gap, it is a `ValueError`."""
+        if (key := (dtype, shape, *boxes)) not in self._tilings:
+            for box in boxes:
+                _check_inside(*box, shape)
+            origin, extent = (ints(side) for side in zip(*boxes, strict=True))
+            self._check_tiling(origin, extent, shape)
+            self._tilings[key] = Tiling(dtype, shape, sorted(boxes))
+        return self._tilings[key]
+
+    def add_unopened(self, tiling: Tiling, open: Callable[[Box], SavedTensor]) -> int:
+        """Returns the tensor's address. `open` finds the chunk of a box."""
+        chunks = UnopenedChunks(tiling, open)
+        if self.lazy and len(tiling.boxes) > 1:
             return self.add(chunks)
         opened = chunks.within(0, chunks.nbytes)
         return self.add_runs(opened) if isinstance(opened, ByteRuns) else self.add(opened)
-
-    def _checked_boxes(self, dtype: DType, shape: Shape, boxes: Sequence[Box]) -> _TensorBoxes:
-        for box in boxes:
-            _check_inside(*box, shape)
-        origin, extent = (ints(side) for side in zip(*boxes, strict=True))
-        self._check_tiling(origin, extent, shape)
-        steps = dense_strides(ints([shape]))[0] * dtype.size
-        start, stop = origin @ steps, (origin + extent - 1) @ steps + dtype.size
-        has_runs = bool((stop - start == extent.prod(axis=1) * dtype.size).all())
-        return _TensorBoxes(dtype, shape, boxes, list(rows_of(start, stop)), has_runs)
 
     def _check_tiling(self, origin: Ints, extent: Ints, shape: Shape) -> None:
         key = fingerprint(origin, extent)
@@ -270,9 +277,7 @@ class ChunkedTensors:
         moved = np.isin(numbers, list(runs)) & rises.all(axis=1) & (blocks.spaces == 2)
         if not moved.any():
             return assignments
-        start = np.concatenate([self._bases[number] + each.bounds[:-1] for number, each in runs.items()])
-        stop = np.concatenate([self._bases[number] + each.bounds[1:] for number, each in runs.items()])
-        shift = np.concatenate([each.address for each in runs.values()]) - start
+        start, stop, shift = self._end_to_end(runs)
         blocks = blocks[moved]
         first, last = (
             np.searchsorted(start, at, side="right") - 1 for at in (blocks.offset[:, READ], blocks.last(READ))
@@ -282,6 +287,14 @@ class ChunkedTensors:
         parts, _, blocks = cut(blocks, *(elements_below(blocks, READ, at[run]) for at in (start, stop)))
         blocks.offset[:, READ] += shift[run[parts]]
         return Assignments.concatenate([assignments[~moved], assignments[moved].parts(rows[parts], blocks)])
+
+    def _end_to_end(self, runs: dict[int, ByteRuns]) -> tuple[Ints, Ints, Ints]:
+        """For each run of these tensors: its first address, its stop, and the distance to its place in the files."""
+        addresses, bounds = zip(*runs.values(), strict=True)
+        counts = ints(list(map(len, bounds)))
+        edges, ends = np.concatenate(bounds) + np.repeat(ints(self._bases)[list(runs)], counts), np.cumsum(counts)
+        start, stop = np.delete(edges, ends - 1), np.delete(edges, ends - counts)
+        return start, stop, np.concatenate(addresses) - start
 
     def loader(self, files: Loader, capacity: int) -> Loader:
         """Reads these addresses, and also those of the files."""

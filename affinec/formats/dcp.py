@@ -10,13 +10,14 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 from affinec.errors import FormatError
 from affinec.formats.archives import Archive, SavedTensor, TensorArchives, checked_shape, dtype_of
 from affinec.formats.base import Checkpoint
-from affinec.formats.chunks import Box, Chunks
+from affinec.formats.chunks import Box, Chunks, Tiling
 from affinec.formats.dcp_output import METADATA, DcpOutput
 from affinec.formats.dcp_state import DcpStateReader, NestedKeys
 from affinec.formats.inputs import InputFile, Stored, counts, inside
@@ -79,7 +80,7 @@ class DistributedCheckpoint(Checkpoint):
         self._safetensors: dict[tuple[Path, int], dict[str, SavedChunk]] = {}
         self._archives = TensorArchives()
         self._forms: dict[int, tuple[DType, Shape]] = {}  # by the id of an entry, which like tensors share
-        self._boxes: dict[int, list[Box]] = {}
+        self._tilings: dict[int, Tiling | None] = {}
         self._stored: dict[str, Stored] = {}
         file = self.files.add(self.metadata)
         with reading_dcp(self.metadata):
@@ -148,14 +149,21 @@ class DistributedCheckpoint(Checkpoint):
         return self._forms[entry]
 
     def stored(self, name: str) -> Stored:
-        if name not in self._stored and (boxes := self.boxes(name)) and self.form(name)[1]:
-            dtype, shape = self.form(name)
-            with reading_dcp(f"`{name}` in {self.metadata}"):
-                address = self.chunked.add_unopened(dtype, shape, boxes, lambda box: self._chunk(name, dtype, *box))
-            self._stored[name] = Stored(dtype, shape, address, self.metadata)
-        elif name not in self._stored:
-            self._stored[name] = self.joined(name, *self.form(name), self.chunks(name))
+        if name not in self._stored:
+            if tiling := self._tiling(name):
+                address = self.chunked.add_unopened(tiling, partial(self._chunk, name, tiling.dtype))
+                self._stored[name] = Stored(tiling.dtype, tiling.shape, address, self.metadata)
+            else:
+                self._stored[name] = self.joined(name, *self.form(name), self.chunks(name))
         return self._stored[name]
+
+    def _tiling(self, name: str) -> Tiling | None:
+        """None for a tensor with no axis or no element."""
+        if (entry := id(self._tensors.get(name))) not in self._tilings:
+            (dtype, shape), boxes = self.form(name), self.boxes(name)
+            with reading_dcp(f"`{name}` in {self.metadata}"):
+                self._tilings[entry] = self.chunked.tiling(dtype, shape, boxes) if shape and boxes else None
+        return self._tilings[entry]
 
     def joined(self, name: str, dtype: DType, shape: Shape, chunks: list[SavedChunk]) -> Stored:
         with reading_dcp(f"`{name}` in {self.metadata}"):
@@ -164,38 +172,43 @@ class DistributedCheckpoint(Checkpoint):
     def chunks(self, name: str) -> list[SavedChunk]:
         """Opens each chunk of a tensor."""
         dtype, _ = self.form(name)
-        return [(origin, self._chunk(name, dtype, origin, shape)) for origin, shape in self.boxes(name)]
+        return [(box[0], self._chunk(name, dtype, box)) for box in self.boxes(name)]
 
     def boxes(self, name: str) -> list[Box]:
-        if (entry := id(self._tensors.get(name))) not in self._boxes:
-            dtype, _ = self.form(name)
-            with reading_dcp(f"`{name}` in {self.metadata}"):
-                listed = (chunk.state for chunk in self._tensors[name]["chunks"])
-                boxes = {(shape_of(chunk["offsets"]), checked_shape(chunk["sizes"], dtype)) for chunk in listed}
-            self._boxes[entry] = [box for box in sorted(boxes) if math.prod(box[1])]
-        return self._boxes[entry]
-
-    def _chunk(self, name: str, dtype: DType, origin: Shape, shape: Shape) -> SavedTensor:
+        dtype, _ = self.form(name)
         with reading_dcp(f"`{name}` in {self.metadata}"):
+            listed = (chunk.state for chunk in self._tensors[name]["chunks"])
+            boxes = {(shape_of(chunk["offsets"]), checked_shape(chunk["sizes"], dtype)) for chunk in listed}
+        return [box for box in sorted(boxes) if math.prod(box[1])]
+
+    def _chunk(self, name: str, dtype: DType, box: Box) -> SavedTensor:
+        (origin, shape), file = box, None
+        try:
             file, offset, length = self._place(name, origin)
-        with reading_dcp(f"the chunk of `{name}` at byte {offset} of {file.path}"):
             # An archive is longer than its tensor. For safetensors, the length is that of the tensor alone.
             if length == math.prod(shape) * dtype.size:
-                if (file.path, offset) not in self._safetensors:
-                    self._safetensors[file.path, offset] = safetensors_chunks(file, offset)
-                found_at, saved = self._safetensors[file.path, offset][name]
-                if found_at != origin:
-                    raise ValueError(f"it is the chunk at {list(found_at)}, but the metadata says {list(origin)}")
+                saved = self._safetensors_chunk(name, origin, file, offset)
             else:
                 saved = self._archives.tensor(file, offset, length, (dtype, shape))
             if (saved.dtype, saved.shape) != (dtype, shape):
                 raise ValueError(f"it is {saved.dtype}{list(saved.shape)}, but the metadata says {dtype}{list(shape)}")
+        except Exception:  # naming every chunk beforehand would take as long as opening it
+            what = f"the chunk of `{name}` at byte {offset} of {file.path}" if file else f"`{name}` in {self.metadata}"
+            with reading_dcp(what):
+                raise
+        return saved
+
+    def _safetensors_chunk(self, name: str, origin: Shape, file: InputFile, offset: int) -> SavedTensor:
+        if (file.path, offset) not in self._safetensors:
+            self._safetensors[file.path, offset] = safetensors_chunks(file, offset)
+        found_at, saved = self._safetensors[file.path, offset][name]
+        if found_at != origin:
+            raise ValueError(f"it is the chunk at {list(found_at)}, but the metadata says {list(origin)}")
         return saved
 
     def _place(self, name: str, origin: Shape | None) -> tuple[InputFile, int, int]:
-        if (name, origin) not in self._places:
+        if (place := self._places.get((name, origin))) is None:
             raise ValueError(f"its chunk at {list(origin or ())} is in no file")
-        place = self._places[name, origin]
         if place.get("transform_descriptors"):
             raise ValueError("it was saved through a stream extension, such as compression")
         if (path := text_of(place["relative_path"])) not in self._files:

@@ -10,8 +10,8 @@ import reprlib
 import struct
 import sys
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -129,13 +129,13 @@ class _Unpickler(pickle._Unpickler):
         self.read, self.readline, self.readinto = self._stream.read, self._stream.readline, self._stream.readinto
         self.stack, self.metastack, self.proto = [], [], 0
         self.append = self.stack.append
-        read, memo, dispatch, from_bytes = self.read, self.memo, self.dispatch, int.from_bytes
+        read, memo, dispatch, uint32 = self.read, self.memo, self.dispatch, struct.Struct("<I").unpack
         while True:
             # The first four are half of a checkpoint's metadata.
             if (code := read(1)[0]) == 0x94:  # MEMOIZE
                 memo[len(memo)] = self.stack[-1]
             elif code == 0x6A:  # LONG_BINGET
-                self.stack.append(memo[from_bytes(read(4), "little")])
+                self.stack.append(memo[uint32(read(4))[0]])
             elif code == 0x68:  # BINGET
                 self.stack.append(memo[read(1)[0]])
             elif code == 0x4B:  # BININT1
@@ -233,22 +233,15 @@ def read_pickle(data: bytes | bytearray | io.BytesIO, references: list[Any] | No
         raise ValueError(f"{fault!s:.200}" or type(fault).__name__) from None
 
 
-class reading(AbstractContextManager[None]):
-    """Reports pickled data of an unexpected form, so that a reader may take the expected one for granted.
-
-    A reader enters it for each chunk, so it is no generator, which takes three times as long.
-    """
-
-    def __init__(self, what: object, writer: str) -> None:
-        self._what, self._writer = what, writer
-
-    def __exit__(self, _: object, fault: BaseException | None, __: object) -> None:
-        if fault is None:
-            return
-        if isinstance(fault, ValueError | struct.error):
-            raise FormatError(f"cannot read {self._what}: {fault}") from None
-        if isinstance(fault, AttributeError | LookupError | TypeError | ArithmeticError):
-            raise FormatError(f"cannot read {self._what}: it is not what {self._writer} writes") from None
+@contextmanager
+def reading(what: object, writer: str) -> Iterator[None]:
+    """Reports pickled data of an unexpected form, so that a reader may take the expected one for granted."""
+    try:
+        yield
+    except (ValueError, struct.error) as fault:
+        raise FormatError(f"cannot read {what}: {fault}") from None
+    except (AttributeError, LookupError, TypeError, ArithmeticError):
+        raise FormatError(f"cannot read {what}: it is not what {writer} writes") from None
 
 
 def shape_of(value: Any) -> Shape:
