@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
+from affinec.checkpoint.console import note
 from affinec.checkpoint.decide.pairing import PairedLayouts
 from affinec.checkpoint.decide.state import carry_state, with_roles
 from affinec.cluster.torch_private import local_tensor
@@ -144,6 +146,7 @@ class OptimizerLoad:
             raise self._mismatch(f"it lacks {some(rest)}. If another optimizer has those, pass strict=False")
         self._settings = list(map(self._group_settings, self._groups, optimizer.param_groups))
         self._progress = Progress(checkpoint.state.steps_taken(), checkpoint.state.scheduler)
+        self._notes = checkpoint.state.notes()
 
         self._states = {each: dict(optimizer.state[each]) for each in optimizer.state}
         self.tensors: dict[str, torch.Tensor] = {}
@@ -238,4 +241,7 @@ class OptimizerLoad:
                 n: state for n, state in zip(group["params"], states, strict=True) if state is not None
             }
         self._optimizer.load_state_dict(state_dict)
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            for text in self._notes:
+                note(text)
         return self._progress._replace(scheduler=self._regrouped(self._progress.scheduler))

@@ -123,8 +123,8 @@ class Conversion:
             note(text)
         for text in self.weights.warnings:
             warn(text)
-        for what, instead in state.lost.items() if (state := self.output.options.state) else ():
-            note(f"not carried over: {what}; {instead}")
+        for text in state.notes() if (state := self.output.options.state) else ():
+            note(text)
 
     def run(self, destination: Destination, control: Control, threads: int, window: int) -> None:
         """Reads the checkpoint's files."""

@@ -146,7 +146,7 @@ class UniversalOutput(Output):
             steps = {f"{_FOLDER}/{name}/step.pt": archive for name in self._trained}
         # Stage 3 gives all its flat tensors this one step, and each would add to it if it were a tensor. For a fused
         # group it makes each a tensor of its own from the number.
-        group = _one_group_for_stage_3(self._state.groups) | {"params": []}
+        group: Settings = _one_group_for_stage_3(self._state.groups) | {"params": []}
         group |= {"fused": True, "foreach": None} if is_torchs else {}
         stage_3 = {"state": {0: {"step": step}}, "param_groups": [group]}
         state = {"ds_version": _VERSION, "param_groups": groups, "optimizer_state_dict": stage_3}

@@ -57,7 +57,8 @@ class TrainerState:
     scheduler: dict[Any, Any] | None = None  # its state dict
     iteration: int | None = None
     others: dict[str, Any] = field(default_factory=dict)  # plain data that only the same format has a place for
-    lost: dict[str, str] = field(default_factory=dict)  # what cannot carry over, and what the run does without it
+    # What cannot carry over, and what the run does without it.
+    lost: dict[str, str] = field(default_factory=lambda: {RNG_AND_DATA: "they start as in a new run"})
     addresses: dict[tuple[str, int], int] = field(default_factory=dict)  # in an input, by `with_role` and rank
 
     def add(self, name: str, parameter: ParameterState) -> None:
@@ -70,6 +71,9 @@ class TrainerState:
         """The iteration, or else the optimizer's own count."""
         steps = (int(each.scalars["step"]) for each in self.parameters.values() if "step" in each.scalars)
         return max(steps, default=None) if self.iteration is None else self.iteration
+
+    def notes(self) -> list[str]:
+        return [f"not carried over: {what}; {instead}" for what, instead in self.lost.items()]
 
     def members(self, group: int) -> list[str]:
         return [name for name, parameter in self.parameters.items() if parameter.group == group]

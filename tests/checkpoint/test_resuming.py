@@ -439,7 +439,9 @@ def test_a_scheduler_travels_as_plain_data(tmp_path, capsys):
     ):
         torch.save(value, step / f"{kind}_world_size_1_rank_0.pt")
     affinec.convert(step, tmp_path / "new", "dcp", optimizer=True)
-    assert "the scheduler's `shape`; it is not plain data" in capsys.readouterr().err
+    affinec.load_into(step, model, optimizer=optimizer)
+    notes = capsys.readouterr().err
+    assert notes.count("the scheduler's `shape`; it is not plain data") == notes.count("each rank's RNG") == 2
     state = open_checkpoint(tmp_path / "new").read_state()
     assert (state.scheduler, state.iteration, state.groups[0]["lr"]) == (
         {"milestones": {3: 1}, "last_epoch": 1},

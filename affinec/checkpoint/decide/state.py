@@ -19,7 +19,7 @@ from affinec.checkpoint.decide.weights import Weights
 from affinec.errors import FormatError, option, some
 from affinec.formats.base import Checkpoint
 from affinec.formats.registry import outputs
-from affinec.formats.state import RNG_AND_DATA, ParameterState, TrainerState, described, with_role
+from affinec.formats.state import ParameterState, TrainerState, described, with_role
 from affinec.geometry.columns import ints
 from affinec.ir.layout import LOCAL, Buffer, LayoutIR, Part, Pieces, Tensor
 
@@ -50,7 +50,6 @@ def state_output(weights: Weights, target: LayoutIR, format: str) -> tuple[Layou
 
 def _fill_gaps(state: TrainerState) -> None:
     """Names what the input does not have, and finds the iteration if it does not say."""
-    state.lost[RNG_AND_DATA] = "they start as in a new run"
     if state.scheduler is None:
         state.lost["a scheduler"] = "the input has none, so one starts from its first step"
     if (steps := state.steps_taken()) is None:
