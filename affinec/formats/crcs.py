@@ -28,6 +28,8 @@ class _Member:
 
     def gaps(self, low: int, high: int) -> list[tuple[int, int]]:
         """The ranges from `low` to `high` that have not been read."""
+        if not self.bounds:
+            return [(low, high)]
         first, last = bisect_right(self.bounds, low), bisect_left(self.bounds, high)
         edges = [low, *self.bounds[first:last], high][first % 2 :]
         return list(zip(edges[::2], edges[1::2], strict=False))

@@ -100,9 +100,9 @@ class DistributedCheckpoint(Checkpoint):
         self._tensors = {n: entry.state for n, entry in described.items() if entry.kind == "TensorStorageMetadata"}
         self._places: dict[tuple[str, Shape | None], Any] = {}  # by name and origin, which only a tensor's chunks have
         for index, place in root["storage_data"].items():
-            name, origin = text_of(index.state["fqn"]), index.state.get("offset")
+            name, origin = index.state["fqn"], index.state.get("offset")
             if name not in described or (origin is None) == (name in self._tensors):
-                raise ValueError(f"it is damaged: its two lists disagree on `{name}`")
+                raise ValueError(f"it is damaged: its two lists disagree on `{text_of(name)}`")
             self._places[name, None if origin is None else shape_of(origin)] = place.state
         self.leave_out(NOT_TENSORS, (name for name in described if name not in self._tensors))
         nested = root.get("planner_data") if isinstance(root.get("planner_data"), dict) else {}
@@ -211,8 +211,8 @@ class DistributedCheckpoint(Checkpoint):
             raise ValueError(f"its chunk at {list(origin or ())} is in no file")
         if place.get("transform_descriptors"):
             raise ValueError("it was saved through a stream extension, such as compression")
-        if (path := text_of(place["relative_path"])) not in self._files:
-            self._files[path] = self.files.add(inside(self.folder, path, self.metadata))
+        if (path := place["relative_path"]) not in self._files:
+            self._files[path] = self.files.add(inside(self.folder, text_of(path), self.metadata))
         file, (offset, length) = self._files[path], counts([place["offset"], place["length"]])
         if offset + length > file.size:
             message = f"{file.path} is cut short: it has {file.size} bytes, and `{name}` ends at {offset + length}"
