@@ -140,7 +140,7 @@ def test_a_calibrated_server_whose_files_are_gone_is_refused(workers, saved, tmp
     assert differing(workers, "initial") == [[], []]
 
 
-@each_case([case for case in CASES if case[0] not in ("gpt_oss", "deepseek_v3")])
+@each_case([case for case in CASES if case[0] != "gpt_oss"])
 def test_the_presets_shards_are_what_vllm_loads(workers, saved, case):
     _, folder = saved(*case[:3])
     workers.serve(folder, dtype="bfloat16")
