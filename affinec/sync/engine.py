@@ -3,13 +3,22 @@
 import contextlib
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from affinec.sync.origin import ModelOrigin
 from affinec.sync.skeleton import SkeletonCopier, loadable_tensors
 from affinec.sync.strided import Strided
+
+
+class Coverage(NamedTuple):
+    """What an update does with a model's weights."""
+
+    written: Collection[str] = ()
+    unfilled: Collection[str] = ()  # of which it writes nothing or not all, as with optional scales or padding
+    left_out: Collection[str] = ()  # the frozen ones, and those that are another model's
+    is_known: bool = True  # it is not if the loader needs the tensors' values
 
 
 class Reloadable:
@@ -46,7 +55,7 @@ class Reloadable:
         """If the weight may not hold the checkpoint's values, or may lose them, the reason."""
         return ""
 
-    def why_not_reloadable(self) -> str:
+    def why_not_reloadable(self, coverage: Coverage) -> str:
         return ""
 
     def needs_its_loader(self, name: str) -> bool:
@@ -59,7 +68,7 @@ class Reloadable:
 
     # The cycle, on the engine's thread
 
-    def start_reload(self) -> None:
+    def start_reload(self, coverage: Coverage) -> None:
         """From here until `finish_reload` the model cannot run."""
 
     def open_module(self, module: torch.nn.Module) -> None:

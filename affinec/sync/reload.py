@@ -41,7 +41,7 @@ class WorkerWeights:
         with engine.configured():
             surveys = survey_models(engine.models, loaded, ignore, asleep)
         for survey in surveys:
-            if reason := survey.model.why_not_reloadable():
+            if reason := survey.model.why_not_reloadable(survey.coverage):
                 raise TransferError(reason)
             if survey.refusal:
                 return survey.refusal

@@ -139,7 +139,7 @@ class ServedModel:
             for module in modules:
                 self._awaited[module].add(buffer)
         for survey in self._surveys:
-            survey.model.start_reload()
+            survey.model.start_reload(survey.coverage)
             if survey.model.writes_in_place and survey.trace.constants:
                 self._write_constants(survey, survey.model.weights())
             if own := sorted(self._own.keys() & (survey.trace.tensors_read | survey.trace.irregular_tensors)):

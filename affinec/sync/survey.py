@@ -10,7 +10,7 @@ import torch
 
 from affinec.errors import first_few
 from affinec.ir.layout import Tensor
-from affinec.sync.engine import Reloadable
+from affinec.sync.engine import Coverage, Reloadable
 from affinec.sync.needs import Refusal
 from affinec.sync.skeleton import loadable_tensors
 from affinec.sync.strided import Strided, any_overlap
@@ -22,6 +22,7 @@ class Survey(NamedTuple):
     trace: LoaderTrace
     forms: dict[str, Strided]  # of each weight, in a reload
     frozen: list[str]  # the weights that the user has left out
+    coverage: Coverage = Coverage()
     ties_head: bool = False
     note: str = ""
     refusal: Refusal | None = None
@@ -91,7 +92,14 @@ class _Surveyor(NamedTuple):
         self._forget_borrowed(trace)
         frozen, fault = self._unwritten(skeleton, trace)
         refusal = Refusal(fault) if fault else None
-        return Survey(self.model, trace, forms, frozen, self._ties_head(skeleton), refusal=refusal)
+        coverage = self._coverage(skeleton, trace, {*frozen, *self.borrowed})
+        return Survey(self.model, trace, forms, frozen, coverage, self._ties_head(skeleton), refusal=refusal)
+
+    @staticmethod
+    def _coverage(skeleton: torch.nn.Module, trace: LoaderTrace, left_out: set[str]) -> Coverage:
+        counts = {name: sum(each.nbytes for each in writes) for name, writes in trace.writes.items() if writes}
+        unfilled = {name for name, weight in loadable_tensors(skeleton) if counts.get(name, 0) < weight.nbytes}
+        return Coverage(counts.keys() - left_out, unfilled - left_out, left_out)
 
     def _forget_borrowed(self, trace: LoaderTrace) -> None:
         for weight in self.borrowed:
@@ -137,7 +145,7 @@ class _Surveyor(NamedTuple):
         if re.search("meta (tensor|device)", str(cause), re.IGNORECASE):
             survey.trace.irregular_tensors.update(tensors)
             note = "has a loader that needs the tensors' values. So all go whole, and nothing was checked beforehand"
-            return survey._replace(note=note)
+            return survey._replace(note=note, coverage=Coverage(is_known=False))
         # vLLM goes on to list all the parameters that it has.
         text = str(cause).partition("\n")[0].partition(". The available parameters")[0][:300]
         reason = f"{type(cause).__name__}: {text}".removesuffix(": ")

@@ -59,17 +59,17 @@ def _before(owner, name, step):
 
 
 def report_bits(folder):
-    """At `/weights_checker` each worker writes a digest of every tensor that its models have, derived ones included."""
+    """At `/weights_checker` each worker writes a digest and the address of every tensor, derived ones included."""
     from sglang.srt.managers.io_struct import CheckWeightsReqOutput
     from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
     from sglang.srt.runtime_context import get_parallel
 
     def check_weights(manager, _):
         digests = {
-            f"{role}.{prefix}.{name}": _digest(tensor)
+            f"{role}.{prefix}.{name}": [_digest(tensor), tensor.data_ptr()]
             for role, runner in manager._select_runners()
             for prefix, module in runner.model.named_modules()
-            for name, tensor in (vars(module) | module._parameters | module._buffers).items()
+            for name, tensor in _attributes(module).items()
             if isinstance(tensor, torch.Tensor)
         }
         file = Path(folder, f"{get_parallel().pp_rank}-{get_parallel().tp_rank}.part")
@@ -79,6 +79,13 @@ def report_bits(folder):
 
     SchedulerWeightUpdaterManager.check_weights = check_weights
     rest_while_paused()
+
+
+def _attributes(module):
+    found = vars(module) | module._parameters | module._buffers
+    for helper in ("quant_method", "scheme"):
+        found |= {f"{helper}.{name}": x for name, x in getattr(found.get(helper), "__dict__", {}).items()}
+    return found
 
 
 def without_image_processor():
@@ -110,9 +117,10 @@ def load_as_on_a_gpu():
 def choose_gpu_kernels():
     """Quantized layers take the methods of a GPU, and SGLang's own code repacks them. Marlin's compiled step has a
     stand-in, which gives the same shape in another order."""
-    from sglang.srt.layers.quantization import marlin_utils_fp4, modelopt_quant
+    from sglang.srt.layers.quantization import marlin_utils_fp4, modelopt_quant, mxfp4
     from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
     from sglang.srt.layers.quantization.compressed_tensors.schemes import (
+        compressed_tensors_w4a4_nvfp4_moe,
         compressed_tensors_w8a8_fp8,
         compressed_tensors_wNa16,
         compressed_tensors_wNa16_moe,
@@ -127,8 +135,10 @@ def choose_gpu_kernels():
     compressed_tensors_wNa16_moe.gptq_marlin_moe_repack = repack
     compressed_tensors_wNa16._check_marlin_supports_padded_shape = _nothing
     blackwell = SimpleNamespace(is_blackwell=True, is_sm100=True, is_sm90=False, is_sm120=False)
-    modelopt_quant.get_platform = lambda: blackwell
+    for module in (modelopt_quant, mxfp4, compressed_tensors_w4a4_nvfp4_moe):
+        module.get_platform = lambda: blackwell
     modelopt_quant.ModelOptNvFp4FusedMoEMethod.create_moe_runner = _without_a_runner
+    compressed_tensors_w4a4_nvfp4_moe.CompressedTensorsW4A4Nvfp4MoE.create_moe_runner = _without_a_runner
     torch.cuda.get_device_properties = lambda *_: SimpleNamespace(multi_processor_count=1)
     torch.Tensor.cuda = lambda tensor: tensor
     torch.use_deterministic_algorithms(True)  # which fills new memory, so that what no loader writes is alike
@@ -159,23 +169,26 @@ def _nothing(*_, **__):
     return None
 
 
-def repack_experts(reshapes, restores=True):
-    """Stands for two of SGLang's GPU paths. One interleaves gate and up in place, and the other also makes blocks."""
+def repack_experts():
+    """It interleaves gate and up in place, as one of SGLang's GPU paths does. As others do, it runs only once, keeps a
+    tensor on its method, and chooses a kernel by the values."""
     from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 
-    def repack(_, layer):
-        weight = layer.w13_weight
-        weight.data.copy_(weight.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).clone())
-        if reshapes:
-            layer.w2_weight.data = layer.w2_weight.data.unflatten(2, (-1, 4)).transpose(1, 2).contiguous()
-
-    def restore(_, layer):
-        if layer.w2_weight.ndim == 4:
-            layer.w2_weight.data = layer.w2_weight.data.transpose(1, 2).flatten(2).contiguous()
+    def repack(method, layer):
+        if not getattr(method, "is_done", False):
+            weight = layer.w13_weight
+            weight.data.copy_(weight.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2).clone())
+            method.is_done, method.largest = True, weight.max().expand(2)
+            layer.is_small = bool(weight.max() < 100)
 
     UnquantizedFusedMoEMethod.process_weights_after_loading = repack
-    if restores:
-        UnquantizedFusedMoEMethod.restore_weights_before_loading = restore
+
+
+def with_free_memory(file):
+    """The file has the number of bytes. A worker keeps no memory between updates."""
+    from affinec.integrations.sglang import model
+
+    model.MOST_STAGED_BYTES, model._free_bytes = 0, lambda _: int(file.read_text())
 
 
 def as_a_later_release():
@@ -198,7 +211,8 @@ def derive_in_the_loader():
         model.post_load_weights()
         norm = model.model.norm
         if not norm.weight.is_meta:
-            norm.doubled, norm._direct_weight_update_error = norm.weight * 2, "only the loader refreshes `doubled`"
+            norm.doubled = torch.mul(norm.weight, 2, out=getattr(norm, "doubled", None))
+            norm._direct_weight_update_error = "only the loader refreshes `doubled`"
 
     Qwen3ForCausalLM.load_weights = load_and_derive
     Qwen3ForCausalLM.post_load_weights = lambda model: model.lm_head.weight.data.mul_(2)

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 import affinec
-from tests.frameworks.quantized_zoo import ROUTED_EXPERTS_ONLY, save_quantized
+from tests.frameworks.quantized_zoo import KINDS, save_quantized
 from tests.frameworks.vllm_zoo import randomize, save_as_its_makers_did, save_with_prediction_layer, tiny_model
 from tests.sglang import patches
 from tests.sglang.server import KEY, SglangServer, call
@@ -41,6 +41,12 @@ class Served(SglangServer):
         super().__init__(folder, folder / "log", patches=all_patches, **{"tp_size": 2, "context_length": 64} | settings)
 
     def bits(self):
+        return {key: digest for key, (digest, _) in self._report().items()}
+
+    def addresses(self):
+        return {key: address for key, (_, address) in self._report().items()}
+
+    def _report(self):
         call(self.url, "/weights_checker", {})
         soon(lambda: len(list(self.log.parent.glob("*.bits"))) == 2)
         files = sorted(self.log.parent.glob("*.bits"))
@@ -79,7 +85,7 @@ def saved_twice(kind, folder, save=save_as_its_makers_did, **changes):
 
 
 def check_updates(model, server, expected, **options):
-    initial = server.bits()
+    initial, addresses = server.bits(), server.addresses()
     with connect(model, server.url, **options) as sync:
         assert server.differing(initial) == [], "connecting leaves the model as it was"
         sync.run(verify=True)
@@ -90,6 +96,7 @@ def check_updates(model, server, expected, **options):
         randomize(model, seed=1)
         sync.run()
         assert server.differing(expected) == []
+        assert server.addresses() == addresses, "CUDA graphs have captured them"
         return sync.program
 
 
@@ -121,33 +128,42 @@ def test_a_server_with_lora(serve, tmp_path):
     check_updates(saved_twice("qwen3", tmp_path), *serve(patches.without_pinned_memory, **lora))
 
 
-@pytest.mark.parametrize("reshapes", [False, True], ids=["in place", "restored"])
-def test_repacked_experts(serve, tmp_path, reshapes):
-    model = saved_twice("qwen3_moe", tmp_path)
-    server, expected = serve(partial(patches.repack_experts, reshapes))
-    program = check_updates(model, server, expected)
-    assert program.schedule(1).received_bytes < 0.6 * sum(each.nbytes for each in model.parameters())
-    randomize(model, seed=1)
-    check_updates(model, server, expected, prefetch=True, delta=True)
-    with connect(tiny_model("qwen3_moe", seed=3), server.url, ignore=["*layers.1.mlp.experts.*"]) as sync:
+def check_break(model, server, message, **options):
+    raises, warns = pytest.raises(affinec.TransferError, match=message), pytest.warns(RuntimeWarning, match="dropped")
+    with connect(model, server.url, **options) as sync, warns, raises:
+        sync.run()
+
+
+def check_repair(model, server, expected, **options):
+    with pytest.warns(RuntimeWarning, match="its weights are mixed"):
+        return check_updates(model, server, expected, **options)
+
+
+def check_frozen_experts(model, server, expected):
+    randomize(model, seed=3)
+    with connect(model, server.url, ignore=["*layers.1.mlp.experts.*"]) as sync:
         sync.run()
     changed = server.differing(expected)
-    assert any("layers.0.mlp.experts" in name for name in changed)
+    assert any("layers.1.self_attn" in name for name in changed)
     assert not any("layers.1.mlp.experts" in name for name in changed), "frozen experts are not repacked twice"
 
 
-@pytest.mark.parametrize(
-    ("more_patches", "settings", "message"),
-    [
-        ([partial(patches.repack_experts, True, restores=False)], {}, "has repacked `model.layers.0.mlp.experts` with"),
-        ([], {"ep_size": 2, "enable_eplb": True}, "has --enable-eplb, which moves experts"),
-    ],
-)
-def test_experts_that_an_update_would_misplace_are_refused(tmp_path, more_patches, settings, message):
+def test_experts_that_are_repacked_in_place(serve, tmp_path):
     model = saved_twice("qwen3_moe", tmp_path)
-    with Served(tmp_path / "initial", more_patches, **settings) as server:
+    server, expected = serve(patches.repack_experts)
+    model.model.layers[1].mlp.experts.gate_up_proj.data.fill_(200)
+    check_break(model, server, "another `is_small`, which")
+    randomize(model, seed=1)
+    program = check_repair(model, server, expected, delta=True)
+    assert program.schedule(1).received_bytes < 0.6 * sum(each.nbytes for each in model.parameters())
+    check_frozen_experts(model, server, expected)
+
+
+def test_experts_that_an_update_would_misplace_are_refused(tmp_path):
+    model = saved_twice("qwen3_moe", tmp_path)
+    with Served(tmp_path / "initial", [], ep_size=2, enable_eplb=True) as server:
         initial = server.wait().bits()
-        with pytest.raises(affinec.TransferError, match=message):
+        with pytest.raises(affinec.TransferError, match="has --enable-eplb, which moves experts"):
             connect(model, server.url)
         assert server.differing(initial) == []
 
@@ -165,44 +181,68 @@ def saved_in_scheme(kind, folder, scheme, **options):
     return saved_twice(kind, folder, partial(save_quantized, scheme=scheme, **options), **sizes)
 
 
+PLAIN_ATTENTION = {"keep_dtype": ["*self_attn*"]}
+"""SGLang cannot reload DeepSeek's in 4 bits."""
+QUANTIZED = {"dtype": "bfloat16", "kv_cache_dtype": "bfloat16"}
+
+
 @pytest.mark.parametrize(
     ("kind", "scheme", "options"),
     [
         ("qwen3_moe", "fp8", {}),
         ("deepseek_v3", "fp8", {}),
-        ("deepseek_v3", "int4:group=32", ROUTED_EXPERTS_ONLY),
-        ("deepseek_v3", "fp8_channel", ROUTED_EXPERTS_ONLY),
+        ("deepseek_v3", "int4:group=32", PLAIN_ATTENTION),
+        ("deepseek_v3", "mxfp4", PLAIN_ATTENTION),
         ("qwen3", "mxfp8", {}),
-        ("qwen3", "nvfp4:format=modelopt", {"calibrated": True}),
-        ("deepseek_v3", "nvfp4:format=modelopt", {"calibrated": True} | ROUTED_EXPERTS_ONLY),
+        ("qwen3_moe", "nvfp4:format=modelopt", {}),
+        ("qwen3_moe", "nvfp4:format=modelopt", {"calibrated": True}),
+        ("qwen3_moe", "nvfp4", {"calibrated": True}),
     ],
 )
 def test_a_quantized_server(serve, tmp_path, kind, scheme, options):
     model = saved_in_scheme(kind, tmp_path, scheme, **options)
-    server, expected = serve(patches.choose_gpu_kernels, dtype="bfloat16", kv_cache_dtype="bfloat16")
+    server, expected = serve(patches.choose_gpu_kernels, **QUANTIZED)
     assert sum(digest.startswith(("torch.float8", "torch.int32")) for digest in expected.values()) >= 4
     assert check_updates(model, server, expected).plan.computes
 
 
-@pytest.mark.parametrize(
-    ("kind", "scheme", "method"),
-    [
-        ("qwen3", "fp8_channel", "CompressedTensorsW8A8Fp8"),
-        ("qwen3", "int4", "CompressedTensorsWNA16"),
-        ("qwen3", "mxfp4", "CompressedTensorsW4A16Mxfp4"),
-        ("qwen3", "nvfp4", "CompressedTensorsW4A16Fp4"),
-        ("qwen3", "nvfp4:format=modelopt", "ModelOptNvFp4A16LinearMethod"),
-        ("gpt_oss", "mxfp4", "Mxfp4MoEMethod"),
-    ],
-)
-def test_a_scheme_that_sglang_repacks_for_good_is_refused(tmp_path, kind, scheme, method):
-    model = saved_in_scheme(kind, tmp_path, scheme)
-    settings = {"attention_backend": "triton", "moe_runner_backend": "triton"} if kind == "gpt_oss" else {}
-    with Served(tmp_path / "initial", [patches.choose_gpu_kernels], dtype="bfloat16", **settings) as server:
-        initial = server.wait().bits()
-        with pytest.raises(affinec.TransferError, match=f"repacked `model.layers.0.* with {method}, and cannot"):
-            connect(model, server.url)
-        assert server.differing(initial) == []
+def test_gpt_oss_with_padded_experts_and_dummy_weights(serve, tmp_path):
+    model = saved_twice("gpt_oss", tmp_path, partial(save_quantized, scheme="mxfp4"), **KINDS["gpt_oss"])
+    backends = {"attention_backend": "triton", "moe_runner_backend": "marlin"}
+    check_updates(model, *serve(patches.choose_gpu_kernels, load_format="dummy", **backends, **QUANTIZED))
+
+
+def test_repacked_weights_after_an_update_that_broke_off(serve, tmp_path):
+    model = saved_in_scheme("deepseek_v3", tmp_path, "nvfp4", **PLAIN_ATTENTION)
+    server, expected = serve(patches.choose_gpu_kernels, partial(patches.obey_files, tmp_path), **QUANTIZED)
+    addresses = server.addresses()
+    (tmp_path / "fail").touch()
+    check_break(model, server, "a pretended fault")
+    (tmp_path / "fail").unlink()
+    assert server.addresses() == addresses
+    check_repair(model, server, expected, delta=True)
+    check_frozen_experts(model, server, expected)
+    with pytest.raises(affinec.TransferError, match="can only be left out with all of its module"):
+        connect(model, server.url, ignore=["*.experts.*down_proj*", "*.experts.w2_*"])
+
+
+def test_a_repacked_module_that_the_model_derives_from(serve, tmp_path):
+    """SGLang transposes `kv_b_proj`, after it has made `w_kc` and a new `w_scale` of it."""
+    model = saved_in_scheme("deepseek_v3", tmp_path, "fp8_channel")
+    server, expected = serve(patches.choose_gpu_kernels, **QUANTIZED)
+    check_break(model, server, "derives tensors from a frozen module", ignore=["*.kv_b_proj.*"])
+    check_repair(model, server, expected, prefetch=True, delta=True)
+
+
+def test_a_server_that_quantizes_as_it_loads_needs_memory_for_an_update(serve, tmp_path):
+    model, free = saved_in_scheme("qwen3", tmp_path, None), tmp_path / "free"
+    server, expected = serve(partial(patches.with_free_memory, free), quantization="fp8", **QUANTIZED)
+    assert any(digest.startswith("torch.float8") for digest in expected.values())
+    free.write_text("1000")
+    with pytest.raises(affinec.TransferError, match="MiB more before SGLang repacks them, and 0 MiB are free"):
+        connect(model, server.url)
+    free.write_text(str(1 << 30))
+    check_updates(model, server, expected)
 
 
 def test_a_frozen_tower_is_left_out(serve, tmp_path):

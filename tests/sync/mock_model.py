@@ -50,7 +50,7 @@ class MockModel(Reloadable):
         self.surveys += 1
         return super().skeleton()
 
-    def start_reload(self):
+    def start_reload(self, coverage):
         self.reloading, self.loads = True, []
         self.reloads += 1
         self.spoil()

@@ -2,7 +2,7 @@
 
 on a trainer                connect.py
 in the tokenizer manager    scheduler.py
-in a worker                 model.py
+in a worker                 model.py, with repacking.py and snapshot.py
 
 SGLang calls a worker's process a scheduler. Here that word is the sync's, for what admits a server's requests.
 """
@@ -23,7 +23,7 @@ def register() -> None:
         return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    model, scheduler = import_module(f"{__name__}.model"), import_module(f"{__name__}.scheduler")
+    model, repacking, scheduler = (import_module(f"{__name__}.{each}") for each in ("model", "repacking", "scheduler"))
     # A plain handler of /plugin_weight_update is reached only inside an update, and its reply carries no data.
     front, updater = "tokenizer_control_mixin.TokenizerControlMixin", "weight_updater.SchedulerWeightUpdaterManager"
     hooks = {
@@ -33,7 +33,7 @@ def register() -> None:
         f"{_MANAGERS}.tokenizer_manager.TokenizerManager.continue_generation": scheduler.around_continue,
         f"{_MANAGERS}.scheduler.Scheduler.handle_rpc_request": model.around_rpc_request,
         f"{_MANAGERS}.scheduler_components.{updater}.plugin_weight_update": model.around_plugin_update,
-        "sglang.srt.model_loader.loader._initialize_model": model.around_building,
+        "sglang.srt.model_loader.loader._initialize_model": repacking.around_building,
     }
     # All or none. SGLang would skip a target that a later release lacks, and a sync could then miss a repacking.
     for target in hooks:

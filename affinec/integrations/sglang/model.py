@@ -3,36 +3,36 @@
 import contextlib
 import copy
 import json
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn import Module
-from torch.nn.parameter import is_lazy
 
+from affinec.cluster import host
 from affinec.errors import TransferError
 from affinec.integrations.sglang import HANDLER
+from affinec.integrations.sglang.repacking import ModuleRecord, is_for_activation_order, records
+from affinec.integrations.sglang.snapshot import (
+    Holder,
+    Mismatch,
+    is_plain_object,
+    is_tensor,
+    keeping_addresses,
+    memory_of,
+    own_holders,
+    put,
+)
 from affinec.quant.recognise import is_calibrated
-from affinec.sync.engine import Reloadable, WorkerEngine
+from affinec.sync.engine import Coverage, Reloadable, WorkerEngine
+from affinec.sync.instalments import MOST_STAGED_BYTES
 from affinec.sync.origin import ModelOrigin
 from affinec.sync.protocol import ASLEEP
-from affinec.sync.skeleton import SkeletonCopier, without_memory
+from affinec.sync.skeleton import SkeletonCopier
+from affinec.sync.strided import Strided
 from affinec.sync.supervisor import MIXED
 from affinec.sync.worker import Worker
-
-_built: WeakKeyDictionary[Module, dict[str, Any]] = WeakKeyDictionary()
-"""Each module's parameters before they were loaded and repacked. SGLang keeps no record of that."""
-
-
-def around_building(original: Any, *args: Any, **kwargs: Any) -> Module:
-    model = original(*args, **kwargs)
-    for module in model.modules():
-        _built[module] = {
-            name: None if each is None or is_lazy(each) else without_memory(each)
-            for name, each in module._parameters.items()
-        }
-    return model
 
 
 def around_plugin_update(original: Any, manager: Any, call: Any) -> Any:
@@ -60,31 +60,6 @@ def around_rpc_request(original: Any, scheduler: Any, call: Any) -> Any:
     return RpcReqOutput(success=all(holds), message="")
 
 
-def _form(tensor: torch.Tensor | None) -> object:
-    return tensor is not None and (tensor.shape, tensor.stride(), tensor.dtype)
-
-
-def _is_for_activation_order(name: str) -> bool:
-    """INT4 experts have such parameters even if no checkpoint fills them, and repacking then empties them."""
-    return "g_idx" in name
-
-
-def _is_repacked(module: Module, parameters: dict[str, Any]) -> bool:
-    built = (item for item in _built.get(module, {}).items() if not _is_for_activation_order(item[0]))
-    return any(_form(each) != _form(parameters.get(name)) for name, each in built)
-
-
-def _can_be_restored(module: Module) -> bool:
-    """A method may undo only some of its ways to repack. So it is tried, on a copy that has no memory."""
-    twin = SkeletonCopier(module).skeleton()
-    restore = getattr(copy.copy(getattr(twin, "quant_method", None)), "restore_weights_before_loading", lambda _: None)
-    try:
-        restore(twin)
-    except RuntimeError:
-        return True  # it has set to work on the values
-    return not _is_repacked(module, twin._parameters)
-
-
 @contextlib.contextmanager
 def _without_post_load(model: Module) -> Iterator[None]:
     """A loader ends with `post_load_weights`, which must run once in a reload, when all has been written."""
@@ -98,34 +73,79 @@ def _without_post_load(model: Module) -> Iterator[None]:
             vars(model)["post_load_weights"] = own
 
 
+def _discard_halves(model: Module) -> None:
+    """A loader that fuses two tensors keeps the first until the second comes."""
+    for module in model.modules():
+        if discard := getattr(module, "discard_pending_weight_halves", None):
+            discard()
+
+
 class _SglangSkeleton(SkeletonCopier):
+    def __init__(self, model: Module) -> None:
+        super().__init__(model)
+        self._earlier = defaultdict[int, Holder](dict)  # by the id of a holder: what repacking has replaced in it
+        for record in filter(None, map(records.get, model.modules())):
+            for (number, key), (_, value) in record.replaced.items():
+                self._earlier[number].setdefault(key, value)
+
     def as_built(self, module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
-        return _built.get(module, dict(module._parameters)), {}
+        return records[module].built if module in records else dict(module._parameters), {}
+
+    def attribute(self, value: Any, owner: Module) -> Any:
+        if is_plain_object(value) and id(vars(value)) in self._earlier:
+            return self._before_repacking(value, copy.copy(value))
+        return super().attribute(value, owner)
+
+    def _before_repacking(self, real: object, twin: object) -> object:
+        for key, value in self._earlier.get(id(vars(real)), {}).items():
+            put(vars(twin), key, value)
+        return twin
 
     def skeleton(self) -> Module:
         skeleton = super().skeleton()
+        for module, twin in self._twins.items():
+            self._before_repacking(module, twin)
         if hasattr(skeleton, "post_load_weights"):  # every reload ends with it, so what it reads need not go whole
             vars(skeleton)["post_load_weights"] = lambda *_, **__: None
-        for module in skeleton.modules():
-            if discard := getattr(module, "discard_pending_weight_halves", None):
-                discard()  # or it would keep halves of fused weights in the real model's store
+        _discard_halves(skeleton)  # or it would keep them in the real model's store
         return skeleton
 
 
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return host.available_memory()
+    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return torch.accelerator.get_memory_info(device)[0] + cached
+
+
+def _among(names: Collection[str], prefix: str, record: ModuleRecord) -> list[str]:
+    """The parameters of one module that have one of these full names."""
+    return [name for name in record.built if f"{prefix}.{name}" in names]
+
+
 class SglangModel(Reloadable):
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, device: torch.device) -> None:
         super().__init__(runner.model, runner.model_config.hf_text_config)
         self._updater, self._load_format = runner.weight_updater, runner.load_config.load_format
-        self._repacked = {
-            name: each for name, each in self.module.named_modules() if _is_repacked(each, each._parameters)
-        }
-        self.writes_in_place = not self._repacked
+        self._device, self._dtype = device, runner.model_config.dtype
+        self._records = {name: records[each] for name, each in self.module.named_modules() if each in records}
+        self._repacked = {name: each for name, each in self._records.items() if each.is_watched}
+        self._spare_bytes = sum(each.spare_bytes() for each in self._repacked.values() if each.is_explained())
+        self.writes_in_place = self._spare_bytes <= MOST_STAGED_BYTES  # or that memory is taken only for an update
+        self._left_out: list[ModuleRecord] = []  # of the reload that is under way
 
     def skeleton(self) -> Module:
         return _SglangSkeleton(self.module).skeleton()
 
+    def is_filled(self, weight: torch.Tensor, writes: Collection[Strided]) -> bool:
+        """Experts that come as one stack may be padded, and no loader writes that padding."""
+        is_stack = [(len(each.shape), each.shape[:1]) for each in writes] == [(weight.ndim, weight.shape[:1])]
+        return is_stack or super().is_filled(weight, writes)
+
     def may_stay_unloaded(self, skeleton: Module, name: str, weight: torch.Tensor) -> bool:
-        return not isinstance(weight, torch.nn.Parameter) or is_calibrated(name) or _is_for_activation_order(name)
+        method = getattr(skeleton.get_submodule(name.rpartition(".")[0]), "quant_method", None)
+        is_unused = is_for_activation_order(name) or (name.endswith("_bias") and not getattr(method, "with_bias", True))
+        return not isinstance(weight, torch.nn.Parameter) or is_calibrated(name) or is_unused
 
     def why_not_frozen(self, name: str) -> str:
         from sglang.srt.runtime_context import get_context
@@ -137,23 +157,67 @@ class SglangModel(Reloadable):
             return "releasing memory discards it: start the server with --enable-weights-cpu-backup"
         return ""
 
-    def why_not_reloadable(self) -> str:
-        if not any(module in _built for module in self.module.modules()):
+    def why_not_reloadable(self, coverage: Coverage) -> str:
+        if not self._records or self._load_format == "flash_rl":
             return "its loader builds the model where affinec cannot see how it is repacked"
-        for name, module in self._repacked.items():
-            if not _can_be_restored(module):
-                method = type(getattr(module, "scheme", None) or getattr(module, "quant_method", module)).__name__
-                return f"SGLang has repacked `{name}` with {method}, and cannot undo that for a reload"
-        return self._updater.load_rejection("a sync") or ""
+        for name, record in self._records.items():
+            if not record.is_explained():
+                return f"something other than SGLang's repacking has changed the parameters of `{name}`"
+        return self._updater.load_rejection("a sync") or self._why_not_opened(coverage) or self._lack_of_memory()
+
+    def _why_not_opened(self, coverage: Coverage) -> str:
+        users = Counter[int]()  # modules, by memory
+        for module in self.module.modules():
+            users.update({memory_of(x) for holder in own_holders(module) for x in holder.values() if is_tensor(x)})
+        for name, record in self._repacked.items():
+            if any(users[memory_of(each)] > 1 for each in record.lenders()):
+                return f"SGLang has repacked `{name}`, and another module shares the result, as with LoRA"
+            if record.reshaped() and not coverage.is_known:
+                return f"SGLang has repacked `{name}`, and a loader that needs the tensors' values may not fill it"
+            left_out = _among(coverage.left_out, name, record)
+            if left_out and _among(coverage.written, name, record) and record.derives_tensors():
+                return f"`{name}.{left_out[0]}` can only be left out with all of its module, which SGLang has repacked"
+        return ""
+
+    def _lack_of_memory(self) -> str:
+        if self.writes_in_place or self._spare_bytes <= (free := _free_bytes(self._device)):
+            return ""
+        return (
+            f"its weights take {self._spare_bytes >> 20} MiB more before SGLang repacks them, and {free >> 20} MiB are "
+            "free: start it from a quantized checkpoint, or with a lower --mem-fraction-static"
+        )
 
     def needs_its_loader(self, name: str) -> bool:
         parts = name.split(".")
         modules = (self.module.get_submodule(".".join(parts[:depth])) for depth in range(len(parts)))
         return any(getattr(module, "_direct_weight_update_error", None) for module in modules)
 
-    def start_reload(self) -> None:
+    def weights(self) -> dict[str, torch.Tensor]:
+        weights = super().weights()
+        for prefix, record in self._repacked.items():
+            weights |= {f"{prefix}.{name}": each for name, each in record.reshaped_memory(self._device, True).items()}
+        return weights
+
+    def start_reload(self, coverage: Coverage) -> None:
         self.module._weights_invalid_error = MIXED  # SGLang raises it in place of a forward pass, until the end
-        self._updater.begin_weight_update()
+        _discard_halves(self.module)
+        self._left_out, memory = [], {}
+        for name, record in self._repacked.items():
+            if self._is_left_out(name, coverage):
+                self._left_out.append(record)
+            else:
+                memory[name] = record.reshaped_memory(self._device, self.writes_in_place)
+                record.remember()
+        for name in memory:
+            self._repacked[name].open(memory[name], _among(coverage.unfilled, name, self._repacked[name]))
+
+    def _is_left_out(self, name: str, coverage: Coverage) -> bool:
+        """Beside the frozen modules, one with only optional scales keeps them if they are sure to be its files'."""
+        record = self._repacked[name]
+        if _among(coverage.written, name, record):
+            return False
+        is_optional = bool(record.built) and _among(coverage.unfilled, name, record) == list(record.built)
+        return bool(_among(coverage.left_out, name, record)) or (is_optional and not self.why_not_frozen(name))
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         with _without_post_load(self.module):
@@ -162,8 +226,40 @@ class SglangModel(Reloadable):
             raise TransferError(message)
 
     def finish_reload(self, written: Collection[str]) -> None:
-        if fault := self._updater.end_weight_update(run_post_load=True):
-            raise TransferError(fault)
+        from sglang.srt.model_loader.utils import set_default_torch_dtype
+
+        try:
+            for record in self._left_out:
+                record.hide()
+            with set_default_torch_dtype(self._dtype):
+                self._derive()
+                if fault := self._updater.end_weight_update(run_post_load=False):
+                    raise TransferError(fault)
+            if skipped := [name for name, record in self._repacked.items() if record.is_open]:
+                self.module._weights_invalid_error = MIXED
+                raise TransferError(f"SGLang has not repacked `{skipped[0]}` again")
+        except Mismatch as error:
+            name = next(name for name, record in self._repacked.items() if record.is_open and not record.next_repacking)
+            message = f"SGLang's repacking now gives `{name}` another `{error}`, which a CUDA graph may have captured"
+            raise TransferError(message, help="start the server from a checkpoint of the trainer's weights") from None
+        finally:
+            self.abort_reload()
+
+    def _derive(self) -> None:
+        """As at the start, the model derives tensors from its weights before those are repacked."""
+        try:
+            if hasattr(self.module, "post_load_weights"):
+                with self._updater.weight_scope(), keeping_addresses(self.module):
+                    self.module.post_load_weights()
+        except RuntimeError as error:
+            if self._left_out and "meta" in str(error).lower():
+                message = "the model derives tensors from a frozen module, which SGLang has repacked"
+                raise TransferError(message, help="do not ignore it") from error
+            raise
+
+    def abort_reload(self) -> None:
+        for record in self._repacked.values():
+            record.close()
 
 
 class SglangWorker(WorkerEngine):
@@ -176,7 +272,7 @@ class SglangWorker(WorkerEngine):
         self._config, kind = runners[0].model_config, runners[0].device
         device = torch.device(kind if kind == "cpu" else f"{kind}:{runners[0].gpu_id}")
         rank, size = parallel.pp_rank * parallel.tp_size + parallel.tp_rank, parallel.pp_size * parallel.tp_size
-        super().__init__(list(map(SglangModel, runners)), device, (0, rank), size)
+        super().__init__([SglangModel(each, device) for each in runners], device, (0, rank), size)
         self.takes_turns = parallel.pp_size > 1
         self.is_tested = sglang.__version__.startswith("1.0.")
 

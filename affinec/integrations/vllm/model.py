@@ -26,7 +26,7 @@ from vllm.utils import nccl
 
 from affinec.integrations.vllm.scheduler import lacking
 from affinec.quant.recognise import is_calibrated
-from affinec.sync.engine import Reloadable, WorkerEngine
+from affinec.sync.engine import Coverage, Reloadable, WorkerEngine
 from affinec.sync.origin import ModelOrigin
 from affinec.sync.skeleton import SkeletonCopier, loadable_tensors, without_memory
 from affinec.sync.strided import Strided
@@ -137,7 +137,7 @@ class VllmModel(Reloadable):
             return "sleep may discard it: name it in the server's --sleep-preserve-parameter-names"
         return ""
 
-    def why_not_reloadable(self) -> str:
+    def why_not_reloadable(self, coverage: Coverage) -> str:
         for module in self.module.modules():
             if hasattr(module, "validate_weight_reload"):
                 module.validate_weight_reload()
@@ -160,7 +160,7 @@ class VllmModel(Reloadable):
             restored = {id(repacked): view for repacked, view in reload.direct._checkpoint_views(self.module)}
         return {name: restored.get(id(each), each) for name, each in loadable_tensors(self.module)}
 
-    def start_reload(self) -> None:
+    def start_reload(self, coverage: Coverage) -> None:
         getattr(reload, "start_reload", layerwise.initialize_layerwise_reload)(self.module)
         self._is_reloading = True
 
