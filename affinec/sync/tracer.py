@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import threading
 import weakref
@@ -232,6 +233,8 @@ class _LoaderTracer(TorchDispatchMode):
 
     def finish(self) -> None:
         """What the loader has kept, it may use later. That includes a tensor that it has made a weight's data."""
+        if any(origin.tensors - self.trace.irregular_tensors for origin in self._origins.values()):
+            gc.collect()  # a cycle of garbage, as a first import leaves one, may be all that holds it
         for origin in self._origins.values():
             self.trace.irregular_tensors |= origin.tensors
         for name, weight in self._skeleton_weights.items():

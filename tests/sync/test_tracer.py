@@ -71,6 +71,12 @@ def derived(model, x):
     torch.add(model.w, 1, out=model.table)
 
 
+def in_garbage(model, x):
+    model.w.copy_(x[0])
+    cycle = [x]
+    cycle.append(cycle)
+
+
 def kept(model, x):
     model.w.copy_(x[0])
     model.kept = x[1].clone()
@@ -84,6 +90,7 @@ def kept(model, x):
         (lambda model, x: model.w.zero_().copy_(x.transpose(0, 1).contiguous()[:, 1].double()), False),
         (in_a_pool, False),
         (padded, False),
+        (in_garbage, False),
         (lambda model, x: model.w.copy_(x[0].bfloat16()), True),
         (lambda model, x: model.w.copy_(x[0]).view(torch.uint8)[1:, 3].zero_(), True),
         (lambda model, x: model.w.copy_(x[0].view(torch.int32)), True),
