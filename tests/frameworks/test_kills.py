@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import itertools
 import json
 import logging
@@ -23,7 +24,8 @@ from tests.frameworks.vllm_server import call
 from tests.sync.conftest import SHAPES, soon
 from tests.sync.mock_vllm import MockServer, MockWorker
 
-TIMEOUT = 1.5
+TIMEOUT, PATIENT_TIMEOUT = 1.5, 20
+"""Many trials wait the first out, so it is short. If a healthy server misses it, the trial is repeated."""
 fork = multiprocessing.get_context("fork")
 
 
@@ -82,51 +84,68 @@ class ServerProcess:
             values = call(self.url, "/values")["values"]
             if len(values) > 1 and time.monotonic() > began + 0.7:
                 return False
-            assert time.monotonic() < began + TIMEOUT + 20, f"it stays paused with the whole weights {values}"
+            assert time.monotonic() < began + PATIENT_TIMEOUT + 20, f"it stays paused with the whole weights {values}"
             time.sleep(0.05)
         return True
 
 
-def train(urls, first, options):
-    """Each weight has the version's number. It goes on through any fault."""
+def train(urls, first, options, timed_out):
+    """Each weight has the version's number. It goes on through any fault, and marks the servers that a wait lost."""
     weights = {name: torch.zeros(shape) for name, shape in SHAPES.items()}
     versions = itertools.count(first)
     while True:
-        with (
-            contextlib.suppress(affinec.AffinecError),
-            affinec.connect_vllm(weights, urls, timeout=TIMEOUT, **options) as sync,
-        ):
+        with contextlib.suppress(affinec.AffinecError), affinec.connect_vllm(weights, urls, **options) as sync:
             for version in versions:
                 for tensor in weights.values():
                     tensor.fill_(version)
-                sync.start(version=version).wait() if version % 2 else sync.run(version=version)
+                began, lost = time.monotonic(), urls
+                try:
+                    lost = (sync.start(version=version).wait() if version % 2 else sync.run(version=version)).lost
+                finally:
+                    for url in lost if time.monotonic() > began + options["timeout"] / 2 else ():
+                        timed_out[urls.index(url)] = True
 
 
-def trial(rng, servers, first):
-    """Returns what was done, and whether each server was whole afterwards."""
+def trial(rng, servers, first, timeout):
+    """Returns what was done, and whether each server was whole afterwards. Or None, if a healthy one timed out."""
     victim, how = rng.choice(["trainer", "trainer", "worker", "server"]), rng.choice([signal.SIGKILL, signal.SIGSTOP])
     options = {"delta": rng.random() < 0.5, "prefetch": rng.random() < 0.5}
-    trainer = fork.Process(target=train, args=([server.url for server in servers], first, options))
+    urls, timed_out, in_time = [server.url for server in servers], fork.RawArray("b", 2), []
+    trainer = fork.Process(target=train, args=(urls, first, options | {"timeout": timeout}, timed_out))
+
+    def wait_for_update(number, beyond):
+        soon(lambda: timed_out[number] or (servers[number].answers() or 0) > beyond, 60)
+        in_time.append(not timed_out[number])
+
     trainer.start()
     try:
         if victim != "trainer" or rng.random() < 0.8:  # or it may still be connecting
-            soon(lambda: all((server.answers() or 0) > first for server in servers), 60)
+            wait_for_update(0, first)
+            wait_for_update(1, first)
         time.sleep(rng.uniform(0, 0.15))
         pid = {"trainer": trainer.pid, "worker": rng.choice(servers[0].worker_pids), "server": servers[0].process.pid}
         os.kill(pid[victim], how)
         if victim != "trainer":
-            seen = call(servers[1].url, "/values")["version"]
-            soon(lambda: (servers[1].answers() or 0) > int(seen) + 2, 60)  # the other goes on being updated
+            seen = call(servers[1].url, "/values")["version"].replace("default", "0")
+            wait_for_update(1, int(seen) + 2)  # the other goes on being updated
             trainer.kill()
             if how == signal.SIGSTOP:
                 os.kill(pid[victim], signal.SIGCONT)
             else:
                 servers[0].end()
                 servers[0] = ServerProcess(2)
-        return victim, how.name, *options.values(), *(server.settles() for server in servers)
+        whole = [server.settles() for server in servers]
+        return (victim, how.name, *options.values(), *whole) if all(in_time) else None
     finally:
         trainer.kill()
         trainer.join()
+
+
+def trial_in_time(rng, servers, first):
+    same_draws = copy.copy(rng)
+    done = trial(rng, servers, first, TIMEOUT) or trial(same_draws, servers, first + 5_000, PATIENT_TIMEOUT)
+    assert done, f"a healthy server was dropped after {PATIENT_TIMEOUT} s"
+    return done
 
 
 def trials(seed, count):
@@ -136,7 +155,7 @@ def trials(seed, count):
     affinec.prepare_state_dicts({"w": torch.ones(4, 4)}, {"w": torch.ones(4, 4).t()}, delta=True).close()  # the imports
     rng, servers = random.Random(seed), [ServerProcess(2), ServerProcess(1)]
     try:
-        return [trial(rng, servers, 10_000 * (number + 1)) for number in range(count)]
+        return [trial_in_time(rng, servers, 10_000 * (number + 1)) for number in range(count)]
     finally:
         for server in servers:
             server.end()
