@@ -14,7 +14,8 @@ from tests.quantized_support import Case, SchemeCase
 @pytest.mark.parametrize("seed", [*range(200, 212), 233])
 def test_any_layout_gives_the_bits_of_the_formula(seed, tmp_path, monkeypatch):
     if seed % 2:
-        monkeypatch.setattr(convert, "share_memory", lambda memory: (2, 2048))
+        window = 4096 if seed == 233 else 2048  # its large fused stacks would else go in thousands of parts
+        monkeypatch.setattr(convert, "share_memory", lambda memory: (2, window))
         monkeypatch.setattr(bands, "_FEW_BLOCKS", 0)
     case, source, out = (SchemeCase if seed % 3 else Case)(seed), tmp_path / "in", tmp_path / "out"
     source.mkdir()

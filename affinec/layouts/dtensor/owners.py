@@ -46,11 +46,14 @@ def _objects_of(is_wanted: Callable[[type], bool]) -> list[Any]:
     return list(chain(filling, wanted, emptying))[1:-1]
 
 
+def _may_be_frozen() -> bool:
+    """`gc.freeze`, which vLLM calls, hides all that exists by then. If it hides any module, it hides their class."""
+    return bool(gc.get_freeze_count()) and torch.nn.Module not in _objects_of({type}.__contains__)
+
+
 def _all_models() -> list[torch.nn.Module]:
     """The modules of this process that are no part of another."""
-    # `gc.freeze`, which vLLM calls, hides all that exists by then. If it hides any module, it hides their class.
-    frozen = gc.get_freeze_count() and torch.nn.Module not in _objects_of({type}.__contains__)
-    if frozen:
+    if frozen := _may_be_frozen():
         gc.unfreeze()
         gc.collect()
     modules = _objects_of(torch.nn.Module.__subclasscheck__)

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from affinec.layouts.dtensor import owners
 from affinec.runtime import cuda_device, devices
 from affinec.runtime.transports import gloo
 from tests.engines.cuda.stand_in import torch_cuda, torch_nccl, worker
@@ -113,8 +112,6 @@ class StandInKit(_Kit):
     def set_up(self):
         """Changes this process for good."""
         worker.adopt(self._library)
-        gc.freeze()  # so that `faults` does not walk all of torch
-        owners._all_models = list  # there are none, and each search would thaw all of torch again
         cuda_device.cuda = torch_cuda
         cuda_device.torch = SimpleNamespace(device=torch.device, uint8=torch.uint8, empty=torch_cuda.empty)
         devices.device_name, gloo.GlooTransport = torch_cuda.device_name, _WatchedGloo

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 import affinec
 from affinec.layouts.dtensor import owners
 from tests.api.test_live_sources import assert_equal, network, offload, train
+from tests.heap import leaving_frozen
 from tests.launch import launch
 
 
@@ -140,18 +141,20 @@ def test_memory_of_two_models_that_part_is_refused():
             transfer.run()
 
 
-def test_a_model_that_the_garbage_collector_has_frozen_is_followed():
+def follow_a_frozen_model():
+    leaving_frozen.stop()
     source, target = network(), network(1)
     gc.freeze()
-    try:
-        with affinec.prepare_state_dicts(source.state_dict(), target) as transfer:
-            assert gc.get_freeze_count()
-            offload(source)
-            train(source)
-            transfer.run()
-    finally:
-        gc.unfreeze()
+    with affinec.prepare_state_dicts(source.state_dict(), target) as transfer:
+        assert gc.get_freeze_count()
+        offload(source)
+        train(source)
+        transfer.run()
     assert_equal(target, source)
+
+
+def test_a_model_that_the_garbage_collector_has_frozen_is_followed():
+    launch(follow_a_frozen_model, 1)  # in a process of its own, as it thaws what the suite has frozen
 
 
 def test_odd_modules_elsewhere_in_the_process_do_no_harm():

@@ -17,6 +17,7 @@ def adopt(path):
     global library
     os.environ["XDG_CACHE_HOME"] = str(path.parent)
     library = stand_in.load(path)
+    gc.freeze()  # so that a collection after each check does not walk all of torch
 
 
 def take_fault():
