@@ -11,7 +11,7 @@ from affinec.ir.layout import Tensor
 from affinec.layouts.dsl.config import config_value
 from affinec.layouts.presets.specs import Config
 from affinec.model.config_differences import differences
-from affinec.sync.needs import ModelFacts, Needs, Refusal
+from affinec.sync.needs import ModelFacts, Needs, Refusal, names_weight
 
 _SAME_MODEL = "serve the model that is trained, and give the sync all of its weights"
 
@@ -63,6 +63,20 @@ def check_tensors(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor],
         raise _another_model(server, f"it has no place for {some(lacking)}", help)
     notes = [f"the loader of {server} skips {some(skipped)}"] if skipped else []
     return notes + [f"{server} {note}" for note in dict.fromkeys(needs.note for needs in workers) if note]
+
+
+def check_patterns(server: str, unmatched: Sequence[str], workers: Sequence[Needs]) -> list[str]:
+    """Notes on those patterns of `ignore` that match no tensor of the trainers, and freeze none of the server either.
+
+    They may be mistyped. But one list may also serve for several models, so they are no error.
+    """
+    frozen = {name for needs in workers for name in needs.frozen}
+    return [
+        f"`{pattern}` of `ignore` matches no tensor of the trainer, and leaves no weight of {server} out; "
+        "a pattern matches whole names, and `*` stands for any text"
+        for pattern in unmatched
+        if not any(names_weight(pattern, name) for name in frozen)
+    ]
 
 
 def _parts_in_use(workers: Sequence[Needs]) -> dict[str, set[tuple[int, ...]]]:

@@ -12,7 +12,7 @@ from affinec.cluster.calls import Caller
 from affinec.cluster.threads import in_thread
 from affinec.errors import LimitError
 from affinec.ir.layout import LayoutIR, Shape, Tensor
-from affinec.sync.checks import check_config, check_tensors
+from affinec.sync.checks import check_config, check_patterns, check_tensors
 from affinec.sync.group import pack
 from affinec.sync.groups import SyncGroups, unpack_needs
 from affinec.sync.instalments import DeliveryCompiler
@@ -137,6 +137,7 @@ class Fleet:
         server.needs = [needs[worker] for worker in server.order]
         workers = [unpack_needs(ways[0]) for ways in server.needs]
         self.notes += check_tensors(server.name, server.facts, self._tensors, workers)
+        self.notes += check_patterns(server.name, self._weights.unmatched, workers)
         server.is_unchecked = len(server.needs[0]) > 1 and not self.settings.allow_untested
 
     @staticmethod

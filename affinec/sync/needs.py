@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from affinec.ir.dtypes import DType
@@ -41,6 +42,7 @@ class Needs(NamedTuple):
     reads: dict[str, list[Sequence[int]]]  # of a tensor that goes whole: the offset and the count of each part in use
     ties_head: bool = False  # whether the output layer is the embedding
     note: str = ""  # for the user
+    frozen: Sequence[str] = ()  # the weights that the user has left out
     refusal: Refusal | None = None
 
     @staticmethod
@@ -49,9 +51,14 @@ class Needs(NamedTuple):
 
     @staticmethod
     def from_json(values: Sequence[Any]) -> Needs:
-        listed, staged, reads, ties_head, note, refusal = values
+        listed, staged, reads, ties_head, note, frozen, refusal = values
         slices = {
             name: TensorSlice(tensor, offset, tuple(shape), tuple(strides), DType(dtype))
             for name, (tensor, offset, shape, strides, dtype) in listed.items()
         }
-        return Needs(slices, staged, reads, ties_head, note, refusal and Refusal(*refusal))
+        return Needs(slices, staged, reads, ties_head, note, frozen, refusal and Refusal(*refusal))
+
+
+def names_weight(pattern: str, weight: str) -> bool:
+    """For a pattern of `ignore`. transformers has a `model.` before a tower's name, and the engines do not."""
+    return fnmatchcase(weight, pattern) or fnmatchcase(f"model.{weight}", pattern)

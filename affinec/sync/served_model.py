@@ -82,7 +82,8 @@ class ServedModel:
         self.device, self._surveys, self._own, self._sample = device, surveys, own, set(sample)
         self._uses: dict[str, _BufferUse] = {}
         self._last_numbers: dict[str, int] = {}  # by tensor, of its buffers
-        self.needs = Needs({}, [], {}, surveys[0].ties_head, surveys[0].note)
+        frozen = [name for survey in surveys for name in survey.frozen]
+        self.needs = Needs({}, [], {}, surveys[0].ties_head, surveys[0].note, frozen)
         for survey in surveys:
             self._add_buffers(survey, tensors)
         self._addresses: list[int] | None = None  # of the weights, when the views were made

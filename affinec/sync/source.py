@@ -20,6 +20,7 @@ class TrainerWeights(NamedTuple):
     read: Callable[[], Buffers]  # this process's buffers as they are now. All trainers call it together
     config: Config  # empty if it is not known
     ignore: Sequence[str] = ()  # patterns of what is left out
+    unmatched: Sequence[str] = ()  # those of them that match no tensor of any trainer
 
 
 def describe_weights(
@@ -29,12 +30,14 @@ def describe_weights(
     state = gather_sides(control, {"source": (live, preset)}, config)["source"]
     with all_or_none(control):
         published = published_layout(state)
+    in_use = control.reduce(live.patterns_in_use(), lambda lists: sorted(set().union(*lists)))
+    unmatched = [pattern for pattern in live.ignore if pattern not in in_use]
 
     def read() -> Buffers:
         live.read()
         return live.tensors()
 
-    return TrainerWeights(partial(_layout_for, state, published), read, state.config, list(live.ignore))
+    return TrainerWeights(partial(_layout_for, state, published), read, state.config, list(live.ignore), unmatched)
 
 
 def _layout_for(state: GroupState, published: LayoutIR, files: Mapping[str, Shape]) -> LayoutIR:

@@ -1,6 +1,5 @@
 """Decides, from a trace of one model's loader, whether the trainer's tensors fill it, and which must go whole."""
 
-import fnmatch
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,7 +10,7 @@ import torch
 from affinec.errors import first_few
 from affinec.ir.layout import Tensor
 from affinec.sync.engine import Coverage, Reloadable
-from affinec.sync.needs import Refusal
+from affinec.sync.needs import Refusal, names_weight
 from affinec.sync.skeleton import loadable_tensors
 from affinec.sync.strided import Strided, any_overlap
 from affinec.sync.tracer import LoaderError, LoaderTrace, trace_loader
@@ -116,7 +115,7 @@ class _Surveyor(NamedTuple):
                 continue
             if writes:
                 unfilled.append(f"all of `{name}`")
-            elif self._is_ignored(name) or self.model.is_declared_frozen(name):
+            elif any(names_weight(each, name) for each in self.ignore) or self.model.is_declared_frozen(name):
                 frozen.append(name)
             elif not self.model.may_stay_unloaded(skeleton, name, weight):
                 unfilled.append(f"`{name}`")
@@ -126,10 +125,6 @@ class _Surveyor(NamedTuple):
             if reason := self.model.why_not_frozen(name):
                 return [], f"`{name}` cannot be left out, as {reason}"
         return frozen, ""
-
-    def _is_ignored(self, weight: str) -> bool:
-        """transformers has a `model.` before a tower's name, and the engines do not."""
-        return any(fnmatch.fnmatchcase(name, each) for each in self.ignore for name in (weight, f"model.{weight}"))
 
     def _ties_head(self, skeleton: torch.nn.Module) -> bool:
         """An engine may also tie a head that the files have, if it equals the embedding. Some models have no head."""

@@ -378,6 +378,13 @@ def test_a_frozen_part_is_left_out_and_not_repacked_again(serve, weights):
         connect(trained, [server], ignore=["embed.*"])
 
 
+def test_a_pattern_that_leaves_nothing_out_is_named(serve, weights):
+    trained = {name: tensor for name, tensor in weights.items() if not name.startswith("layers.1.")}
+    with pytest.warns(RuntimeWarning) as told:
+        connect(trained | {"v.weight": torch.ones(1)}, [serve()], ignore=["v.*", "layers.1.*", "lm_head"]).close()
+    assert [str(each.message).partition(" matches")[0] for each in told] == ["`lm_head` of `ignore`"]
+
+
 def test_a_server_is_repaired_by_a_trainer_that_freezes_another_part(serve, weights):
     def run(*ignore):
         with pytest.warns(RuntimeWarning), connect(weights, [server], ignore=ignore) as sync:

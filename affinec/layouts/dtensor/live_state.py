@@ -99,6 +99,11 @@ class LiveState(dict[str, Any]):
     def ignores(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.ignore)
 
+    def patterns_in_use(self) -> list[str]:
+        """Those of `ignore` that match an entry."""
+        names = self.ignored | self._ignored_keys
+        return [pattern for pattern in self.ignore if any(fnmatch.fnmatchcase(name, pattern) for name in names)]
+
     def count_users(self) -> None:
         if self._owners and self.is_plain:
             self._owners.count_users()
