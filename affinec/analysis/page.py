@@ -59,7 +59,7 @@ def _table(name: str, table: TextTable) -> str:
 
 def _held_form(layout: LayoutIR, tensor: Tensor) -> str:
     """The tensor's name, or if the layout computes it, that of the form that it is computed from."""
-    held = dict.fromkeys(part.tensor for buffer in layout.buffers for part in buffer.parts)
+    held = layout.held_tensors()
     forms = (t for t in layout.tensors.values() if t.name in held and t.base == tensor.base)
     values = (t.name for t in forms if t.has_elements_of_base)
     return tensor.name if tensor.name in held else next(values, tensor.name)

@@ -40,18 +40,16 @@ Script = Sequence[ScriptStep]
 
 
 class Pairing(NamedTuple):
-    """Both ends of a message, and the number of the step that has each."""
+    """The two processes of a message, and the number of the step in which each has it."""
 
     sender: int
     receiver: int
     send_step: int
     receive_step: int
-    send: Message
-    receive: Message
 
 
-def pair_up(scripts: Mapping[int, Script], depth: int) -> list[Pairing]:
-    """The messages of a sound schedule. Raises `ScheduleError` for any other."""
+def pair_up(scripts: Mapping[int, Script], depth: int) -> None:
+    """Raises `ScheduleError` unless the schedule is sound."""
     links: dict[tuple[int, int], tuple[list[tuple[int, Message]], ...]] = defaultdict(lambda: ([], []))
     for process, script in scripts.items():
         for number, step in enumerate(script):
@@ -72,12 +70,10 @@ def pair_up(scripts: Mapping[int, Script], depth: int) -> list[Pairing]:
                     f"process {sender} sends {send.nbytes} bytes in its step {sent_in}, "
                     f"but process {receiver} expects {receive.nbytes} in its step {received_in}"
                 )
-            pairings.append(Pairing(sender, receiver, sent_in, received_in, send, receive))
-    disorder = _disorder(scripts, pairings)
-    if disorder:
+            pairings.append(Pairing(sender, receiver, sent_in, received_in))
+    if disorder := _disorder(scripts, pairings):
         _find_deadlock(scripts, pairings, depth)
         raise ScheduleError(disorder)
-    return pairings
 
 
 def _disorder(scripts: Mapping[int, Script], pairings: Sequence[Pairing]) -> str:
@@ -86,7 +82,7 @@ def _disorder(scripts: Mapping[int, Script], pairings: Sequence[Pairing]) -> str
         for before, after in pairwise(script):
             if before.round >= after.round:
                 return f"process {process} has round {after.round} after round {before.round}"
-    for sender, receiver, sent_in, received_in, _, _ in pairings:
+    for sender, receiver, sent_in, received_in in pairings:
         sent, received = scripts[sender][sent_in].round, scripts[receiver][received_in].round
         if sent != received:
             return f"process {sender} sends in round {sent} what process {receiver} receives in round {received}"
@@ -97,7 +93,7 @@ def _find_deadlock(scripts: Mapping[int, Script], pairings: Sequence[Pairing], d
     """Lets every process go as far as it can, on a transport that buffers nothing."""
     # By process and step: the peer, the step of its own that it must have reached to post its end, and our verb.
     needs: dict[tuple[int, int], list[tuple[int, int, str]]] = defaultdict(list)
-    for sender, receiver, sent_in, received_in, _, _ in pairings:
+    for sender, receiver, sent_in, received_in in pairings:
         ahead = 0 if scripts[sender][sent_in].waits else depth - 1
         needs[sender, sent_in].append((receiver, received_in - depth + 1, "send to"))
         needs[receiver, received_in].append((sender, sent_in - ahead, "receive from"))

@@ -10,10 +10,10 @@ from affinec.ir.quantization import Quantization
 from affinec.layouts.dtensor.group_state import GroupState
 from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.presets.quantizing import following, quantizing
-from affinec.layouts.presets.specs import fitted_to_buffers, preset_layout, tensors_of
+from affinec.layouts.presets.specs import fitted_to_buffers, preset_layout
 from affinec.model.pairing import map_towards
 from affinec.model.tensor_map import TensorMap
-from affinec.quant.configs import configured_method, settings_in, with_settings
+from affinec.quant.configs import settings_in, with_settings
 from affinec.quant.derived import (
     as_declared,
     as_in_files,
@@ -26,7 +26,14 @@ from affinec.quant.derived import (
     under_file_names,
     with_derived,
 )
-from affinec.quant.recognise import Quantized, as_weights, chosen_rule, find_quantization, is_calibrated
+from affinec.quant.recognise import (
+    Quantized,
+    as_weights,
+    calibrated_alone,
+    chosen_rule,
+    is_calibrated,
+    quantization_of_buffers,
+)
 from affinec.quant.scheme import Scheme
 from affinec.quant.unscaled import require_scales
 
@@ -47,12 +54,9 @@ class QuantizedSides:
         stored, wanted = (found.scheme if found else None for found in (self._in_source, self._in_target))
         if target.preset and not target.entries:
             wanted = _scheme_of_new_buffers(target) if quantize is None else Scheme.parse(quantize)
-        if stored and wanted and not stored.stores_like(wanted):
-            shared: Collection[str] = ()
-        else:
-            shared = source.entries.keys() & (target.entries or source.entries).keys()
-        self.source = _without_calibration(source, shared) if stored else source
-        self.target = _without_calibration(target, shared) if wanted else target
+        given, held = source.entries, target.entries
+        self.source = _without(source, calibrated_alone(given, stored, held or given, wanted)) if stored else source
+        self.target = _without(target, calibrated_alone(held, wanted, given, stored)) if wanted else target
 
     def source_layout(self, wanted: Collection[str]) -> LayoutIR:
         """For a source of DTensors and whole tensors, under the `wanted` names if it can."""
@@ -68,7 +72,7 @@ class QuantizedSides:
     def target_layout(self, first: LayoutIR) -> LayoutIR:
         """For a target of DTensors and whole tensors."""
         target, found = self.target, self._in_target
-        rule = chosen_rule(self._quantize, found.scheme if found else None, "the target")
+        rule = chosen_rule(self._quantize, found)
         if not (found and found.scheme):
             return state_layout(target, first)
         for name, shape in found.weights.items():
@@ -92,9 +96,9 @@ class QuantizedSides:
         assert target.preset
         if first.is_quantized and self._takes_bytes() and has_all_components(first):
             first = under_file_names(first)
-            return first, preset_layout(with_settings(target.config, None), target.preset, tensors_of(first))
-        preset, tensors = target.preset, tensors_of(first)
-        rule = chosen_rule(self._quantize, found.scheme if found else None, "the target") if target.entries else None
+            return first, preset_layout(with_settings(target.config, None), target.preset, first.forms)
+        preset, tensors = target.preset, first.forms
+        rule = chosen_rule(self._quantize, found) if target.entries else None
         if self._quantize is not None and not target.entries:
             preset = quantizing(preset, self._quantize)
         layout = preset_layout(*fitted_to_buffers(target.config, preset, target.forms, tensors), tensors)
@@ -123,8 +127,7 @@ def _scheme_of_new_buffers(target: GroupState) -> Scheme | None:
 
 
 def _found(state: GroupState, other: GroupState) -> Quantized | None:
-    configs = (*state.model_configs, state.config, other.config)
-    return find_quantization(next(filter(configured_method, configs), {}), state.forms, trusts_shapes=True)
+    return quantization_of_buffers(state.forms, *state.model_configs, state.config, other.config)
 
 
 def _refuse_other_method(state: GroupState, found: Quantized | None, plain: GroupState) -> None:
@@ -136,10 +139,9 @@ def _refuse_other_method(state: GroupState, found: Quantized | None, plain: Grou
         )
 
 
-def _without_calibration(state: GroupState, shared: Collection[str]) -> GroupState:
-    alone = {name for name in state.entries if is_calibrated(name) and name not in shared}
-    kept = (each._replace(entries=[e for e in each.entries if e.name not in alone]) for each in state.descriptions)
-    return replace(state, descriptions=list(kept)) if alone else state
+def _without(state: GroupState, names: Collection[str]) -> GroupState:
+    kept = (each._replace(entries=[e for e in each.entries if e.name not in names]) for each in state.descriptions)
+    return replace(state, descriptions=list(kept)) if names else state
 
 
 def _map_towards(state: GroupState, found: Quantized, wanted: Collection[str]) -> TensorMap:

@@ -46,7 +46,7 @@ from affinec.layouts.dtensor.live_state import LiveState
 from affinec.layouts.dtensor.megatron_run import fitted_to_modules
 from affinec.layouts.dtensor.state_layout import state_layout
 from affinec.layouts.presets.quantizing import options_of, quantizing
-from affinec.layouts.presets.specs import Preset, tensors_of
+from affinec.layouts.presets.specs import Preset
 from affinec.lower.gather import LoadCopier
 from affinec.lower.spaces import Bytes, Shards
 from affinec.model.config_differences import refuse_another_model
@@ -55,9 +55,17 @@ from affinec.model.tensor_map import TensorMap
 from affinec.model.transformers.buffers import computed_buffers, set_buffers
 from affinec.model.transformers.child import one_child
 from affinec.plan.planner import plan_transfers
-from affinec.quant.configs import configured_method, quantized_as
+from affinec.quant.configs import quantized_as
 from affinec.quant.derived import as_declared, filled_from, half_dtype, settings_of, under_file_names, with_derived
-from affinec.quant.recognise import chosen_rule, find_quantization, further_components, is_calibrated
+from affinec.quant.recognise import (
+    Quantized,
+    calibrated_alone,
+    chosen_rule,
+    find_quantization,
+    further_components,
+    is_calibrated,
+    quantization_of_buffers,
+)
 from affinec.quant.scheme import Scheme
 from affinec.quant.unscaled import check_unscaled_casts, refuse_ignored_scales, require_scales
 from affinec.runtime import devices
@@ -208,9 +216,8 @@ def _with_schemes(
     weights: Weights, target: LayoutIR, state: LiveState, quantize: str | None
 ) -> tuple[Weights, LayoutIR, Scheme | None]:
     """Both sides with the components of their weights joined, and the rule to quantize by."""
-    config = state.config if configured_method(state.config) else weights.config
-    found = find_quantization(config, target.forms, trusts_shapes=True)
-    rule = chosen_rule(quantize, found.scheme if found else None, "the target")
+    found = quantization_of_buffers(target.forms, state.config, weights.config)
+    rule = chosen_rule(quantize, found)
     joined = read_quantized(weights, Preset("hf", {"fp8": 0}), None)
     if found and (not found.scheme or joined.quantization):  # it can only be copied
         return replace(weights, layout=under_file_names(weights.layout)), target, rule
@@ -223,23 +230,17 @@ def _filled_from(source: LayoutIR, target: LayoutIR, state: LiveState, rule: Sch
     """The target keeps those scales of activations that the source lacks, or has for another scheme."""
     if not target.is_quantized:
         return target
-    stored, wanted = settings_of(source), settings_of(target)
-    changes_scheme = stored and wanted and not stored.scheme.stores_like(wanted.scheme)
-    kept = {name for name in target.tensors if is_calibrated(name) and (changes_scheme or name not in source.tensors)}
+    stored, wanted = (each.scheme if each else None for each in map(settings_of, (source, target)))
+    kept = calibrated_alone(target.tensors, wanted, source.tensors, stored)
     buffers = tuple(buffer for buffer in target.buffers if not any(part.tensor in kept for part in buffer.parts))
     rounding = half_dtype({name: as_dtype(each.dtype) for name, each in state.tensors().items()}, state.config)
     return filled_from(source, replace(target, buffers=buffers), rounding, rule)
 
 
-def _preset_as_given(preset: Preset, opened: Opened, state: LiveState, quantize: str | None) -> Preset:
-    """With the scheme of the buffers that were given, or else with the one that the user names."""
-    if not state or not preset.knows_scales:
-        return preset if quantize is None else quantizing(preset, quantize)
-    forms = {name: (as_dtype(each.dtype), tuple(each.shape)) for name, each in state.tensors().items()}
-    config = state.config if configured_method(state.config) else opened.config
-    found = find_quantization(config, forms, trusts_shapes=True)
+def _preset_as_given(preset: Preset, opened: Opened, found: Quantized | None, quantize: str | None) -> Preset:
+    """With the scheme that was `found` in the buffers that were given."""
     stored = find_quantization(opened.config, under_file_names(opened.layout).forms)
-    wanted = chosen_rule(quantize, found.scheme if found else None, "the target") or (found and found.scheme)
+    wanted = chosen_rule(quantize, found) or (found and found.scheme)
     if preset.quantizes is not None or (found and not wanted):
         return preset
     if not wanted:
@@ -258,8 +259,14 @@ def _load_preset(
     quantize: str | None,
 ) -> None:
     preset, dtype = without_dtype(fitted_to_modules(preset, state.modules, opened.config))
-    stored = tensors_of(under_file_names(opened.layout))
-    preset = _preset_as_given(preset, opened, state, quantize)
+    stored = under_file_names(opened.layout).forms
+    tensors = state.tensors()
+    forms = {name: (as_dtype(each.dtype), tuple(each.shape)) for name, each in tensors.items()}
+    found = quantization_of_buffers(forms, state.config, opened.config)
+    if state and preset.knows_scales:
+        preset = _preset_as_given(preset, opened, found, quantize)
+    elif quantize is not None:
+        preset = quantizing(preset, quantize)
     # A tensor of the model is needed to lay out the preset, even if its buffer is ignored.
     ignored = [name for name in stored if state.ignores(name)]
     model = identified(Weights(opened.checkpoint, opened.layout, opened.config)).model if ignored else None
@@ -268,12 +275,13 @@ def _load_preset(
     ignored = [name for name in ignored if name not in needed and name not in of_needed]
     choices = choices._replace(dtype=dtype, ignore=ignored)
     weights, layout = read_weights(opened, preset, choices, memory_beside_caller())
-    rank, tensors = _rank_in(layout, preset, rank), state.tensors()
+    rank = _rank_in(layout, preset, rank)
     if state:
         if layout.is_quantized and dtype is None:
             layout = as_declared(_filled_from(weights.layout, layout, state, preset.scheme if quantize else None))
-        layout = _as_given(layout, rank, state, weights, casts=dtype is None)
+        _refuse_strangers(layout, rank, state, has_scheme=bool(found and found.scheme))
         if dtype is None:
+            layout = layout if weights.quantization else _in_dtypes_of(tensors, layout)
             check_unscaled_casts(weights.layout, layout, opened.config, choices.allow_unscaled)
     elif isinstance(state.given, MutableMapping):
         shapes = ((buffer, buffer.shapes[variant]) for _, buffer, variant in layout.held_by(rank))
@@ -310,19 +318,20 @@ def _rank_in(layout: LayoutIR, preset: Preset, rank: int | None) -> int:
     raise AffinecError(f"`{preset}` has {layout.size} ranks", help="say which to load with `rank=`")
 
 
-def _as_given(layout: LayoutIR, rank: int, state: LiveState, weights: Weights, casts: bool) -> LayoutIR:
-    """A preset's layout in the dtypes of the tensors that were given, which must be its buffers and no others."""
-    tensors, held = state.tensors(), layout.shapes(rank)
-    entries, _ = describe(state, tensors, with_placements=False)
+def _refuse_strangers(layout: LayoutIR, rank: int, state: LiveState, has_scheme: bool) -> None:
+    """The tensors that were given must be the preset's buffers. A target in a scheme may have calibrated scales too."""
+    held, (entries, _) = layout.shapes(rank), describe(state, state.tensors(), with_placements=False)
+    entries = [entry for entry in entries if not (has_scheme and is_calibrated(entry.name))]
     known = {entry.tied_to for entry in entries if entry.name in held}  # a second name of one's memory is no stranger
     if strangers := [entry.name for entry in entries if entry.tied_to not in known]:
         message = f"the target has {some(strangers)}, which rank {rank} of `{layout.name}` does not hold"
         raise InvalidMapError(message, help="name them in `ignore` to leave them alone")
 
+
+def _in_dtypes_of(tensors: Mapping[str, torch.Tensor], layout: LayoutIR) -> LayoutIR:
     def cast(buffer: Buffer) -> Buffer:
         dtype = as_dtype(tensors[buffer.name].dtype) if buffer.name in tensors else buffer.dtype
-        floating = dtype in FLOAT_BITS and buffer.dtype in FLOAT_BITS
-        return buffer._replace(dtype=dtype) if casts and floating and not weights.quantization else buffer
+        return buffer._replace(dtype=dtype) if dtype in FLOAT_BITS and buffer.dtype in FLOAT_BITS else buffer
 
     return replace(layout, buffers=tuple(map(cast, layout.buffers)))
 

@@ -164,7 +164,7 @@ def _spec(source: GroupState, target: GroupState, quantize: str | None) -> Spec:
         first, second = sides.preset_layouts(first)
         return Spec(first, _on_processes(target, second), {})
     second = sides.target_layout(first)
-    taken = {second.tensors[part.tensor].base for buffer in second.buffers for part in buffer.parts}
+    taken = {tensor.base for tensor in second.held_tensors().values()}
     for name, tensor in first.tensors.items():
         if tensor.numel and tensor.base not in taken:
             raise InvalidMapError(f"the source has `{name}`, which the target lacks", help=_surplus_help(name, source))

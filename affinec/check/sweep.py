@@ -168,13 +168,13 @@ def find_overlap(lo: Ints, hi: Ints, meter: Meter | None = None, group: Ints | N
     return None
 
 
-def find_gap(lo: Ints, hi: Ints, shape: Sequence[int] | Ints, meter: Meter | None = None) -> tuple[Ints, Ints] | None:
+def find_gap(lo: Ints, hi: Ints, shape: Sequence[int] | Ints) -> tuple[Ints, Ints] | None:
     """The corners of a box within `shape` that none of the boxes touches. They all lie within `shape`."""
     whole = ints(shape).reshape(1, len(shape))
     if not whole.all():
         return None
     lo, hi = np.concatenate([whole * 0, lo]), np.concatenate([whole, hi])
-    for cells in sweep(_with_an_axis(lo, 0), _with_an_axis(hi, 1), meter or Meter()):
+    for cells in sweep(_with_an_axis(lo, 0), _with_an_axis(hi, 1), Meter()):
         bare = np.flatnonzero(cells.counts == 1)
         if len(bare):
             return cells.lo[bare[0], : len(shape)], cells.hi[bare[0], : len(shape)]

@@ -263,6 +263,21 @@ class BoundCopies(Protocol):
         """Runs the rows of one step, in any order. It builds no table and allocates nothing."""
 
 
+class BoundInTurn:
+    """Tables with the same steps, which run one after the other."""
+
+    def __init__(self, parts: list[BoundCopies]) -> None:
+        self.parts = parts
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def run(self, step: int) -> None:
+        for part in self.parts:
+            part.run(step)
+
+
 class Engine(Protocol):
     def bind(self, copies: Copies, bounds: Ints, reread: Bools | None = None) -> BoundCopies:
         """Builds the tables for steps of `copies`: step i is the rows from `bounds[i]` to `bounds[i + 1]`.

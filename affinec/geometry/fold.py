@@ -3,7 +3,7 @@
 import numpy as np
 
 from affinec.geometry.blocks import Blocks, merge_axes, sort_axes
-from affinec.geometry.columns import Bools, Ints, changes, offsets_within, order_by, sort_key
+from affinec.geometry.columns import Bools, Ints, are_distinct, changes, offsets_within, order_by, sort_key
 from affinec.geometry.meter import Meter
 
 _MAX_STACKED_AXES = 4
@@ -15,7 +15,7 @@ def fold(blocks: Blocks, key: Ints, weights: list[int], meter: Meter) -> tuple[I
     Every element keeps its address in every space. Returns for each result the row of one block in it, and the results.
     """
     rows = np.arange(len(blocks))
-    if _all_differ(key):
+    if are_distinct(key):
         return rows, merge_axes(blocks)
     # While the axes still line up with the digits, undo the cuts that the sweep made.
     for level, weight in enumerate(weights if len(weights) > 1 else ()):
@@ -24,7 +24,7 @@ def fold(blocks: Blocks, key: Ints, weights: list[int], meter: Meter) -> tuple[I
     while True:
         before = len(blocks)
         blocks = merge_axes(sort_axes(blocks, 0))
-        if _all_differ(key[rows]):
+        if are_distinct(key[rows]):
             return rows, blocks
         blocks = blocks.widened(min(blocks.axes + 1, _MAX_STACKED_AXES))
         for axis in range(blocks.axes - 1, -1, -1):
@@ -59,10 +59,6 @@ def stack_runs(blocks: Blocks, key: Ints, shortest: int, meter: Meter) -> tuple[
     shape, offset = np.column_stack([counts, blocks.shape[rows]]), blocks.offset[rows]
     step = blocks.offset[rows + (counts > 1)] - offset
     return rows, Blocks(shape, offset, np.concatenate([step[:, :, None], blocks.strides[rows]], axis=2))
-
-
-def _all_differ(key: Ints) -> bool:
-    return bool(changes(np.sort(key)).all())
 
 
 def _join(blocks: Blocks, key: Ints, axis: int, meter: Meter, step: int | None = None) -> tuple[Ints, Blocks]:

@@ -225,6 +225,10 @@ class LayoutIR:
         """The dtype and the shape of each tensor that has a dtype and is not derived."""
         return {name: (t.dtype, t.shape) for name, t in self.tensors.items() if t.dtype is not None and not t.derived}
 
+    def held_tensors(self) -> dict[str, Tensor]:
+        """Those that some buffer has a part of, in the order of the buffers."""
+        return {part.tensor: self.tensors[part.tensor] for buffer in self.buffers for part in buffer.parts}
+
     def without_derivations(self) -> "LayoutIR":
         """The same layout, with quantized values and scales as tensors like any other."""
         return replace(self, tensors={name: tensor._replace(derived=None) for name, tensor in self.tensors.items()})

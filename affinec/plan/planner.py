@@ -142,8 +142,7 @@ def _check_tensors(source: LayoutIR, target: LayoutIR, whole_source: LayoutIR) -
     for name, tensor in target.tensors.items():
         other = source.tensors.get(name)
         if other is None:
-            parts = (part for buffer in target.buffers for part in buffer.parts)
-            if tensor.base not in source.tensors and tensor.numel and any(part.tensor == name for part in parts):
+            if tensor.base not in source.tensors and tensor.numel and name in target.held_tensors():
                 hint = suggest(tensor.base, whole_source.tensors)
                 raise InvalidMapError(f"the source has no tensor `{tensor.base}`", help=hint)
         elif other.shape != tensor.shape:

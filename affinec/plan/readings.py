@@ -191,7 +191,7 @@ class Readings:
         for other in fused:
             scales = components_of(other, quantization)[Component.SCALES]
             if scales.name not in self.of and other.name not in self._needed:
-                scheme.check_divides(other.name, other.shape)
+                scheme.check_fits(other.name, other.shape)
                 self._derive(scales, other)
             if scales.name not in self.of or other.shape[:-2] != base.shape[:-2]:
                 raise InvalidMapError(

@@ -26,7 +26,7 @@ def quantized_in(layout: LayoutIR) -> dict[str, Quantization]:
     """The tensors whose values the layout holds quantized."""
     if not layout.is_quantized:
         return {}
-    held = (layout.tensors[part.tensor].derived for buffer in layout.buffers for part in buffer.parts)
+    held = (tensor.derived for tensor in layout.held_tensors().values())
     return {each.of: each.quantization for each in held if each and each.component == Component.VALUES}
 
 
@@ -82,7 +82,7 @@ def as_in_files(tensors: Iterable[Tensor], quantized: Collection[str], quantizat
     result: dict[str, Tensor] = {}
     for tensor in tensors:
         if tensor.name in quantized and len(tensor.shape) > 1:
-            quantization.scheme.check_divides(tensor.name, tensor.shape)
+            quantization.scheme.check_fits(tensor.name, tensor.shape)
             components = components_of(tensor, quantization).values()
             result |= {_file_name(each): Tensor(_file_name(each), each.dtype, each.shape) for each in components}
         elif not tensor.derived:
@@ -116,7 +116,7 @@ def check_shapes(name: str, shape: Shape, scheme: Scheme, stored: Callable[[str]
                 f"but a `{name}` of {list(shape)} in {scheme} has {list(wanted)}",
                 help=f"give a config whose `quantization_config` has the right `{key}`",
             )
-    scheme.check_divides(name, shape)
+    scheme.check_fits(name, shape)
 
 
 def with_derived(layout: LayoutIR, scheme: Scheme, weights: Mapping[str, Shape], dtype: DType) -> LayoutIR:

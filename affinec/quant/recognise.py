@@ -9,7 +9,7 @@ from typing import NamedTuple
 from affinec.errors import FormatError, InvalidMapError, option
 from affinec.ir.dtypes import FLOAT_BITS, DType
 from affinec.ir.layout import Shape
-from affinec.quant.configs import GPT_OSS, MODELOPT, Config, configured_method, settings_in
+from affinec.quant.configs import GPT_OSS, MODELOPT, Config, Settings, configured_method, settings_in
 from affinec.quant.scheme import SCHEME_NAMES, Component, Scheme
 
 Tensors = Mapping[str, tuple[DType, Shape]]
@@ -66,6 +66,11 @@ def find_quantization(config: Config, tensors: Tensors, trusts_shapes: bool = Fa
         if found := _in_scheme(scheme, tensors, is_stated):
             return found
     return _in_another_way(method, tensors)
+
+
+def quantization_of_buffers(buffers: Tensors, *configs: Config) -> Quantized | None:
+    """For one side of a transfer, by the first of the configs that names a method."""
+    return find_quantization(next(filter(configured_method, configs), {}), buffers, trusts_shapes=True)
 
 
 def weights_in(scheme: Scheme, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -126,10 +131,11 @@ def _is_packed(dtype: str) -> bool:
     return dtype.startswith(("float8", "float4", "uint", "int8", "int16", "int32"))
 
 
-def chosen_rule(quantize: str | None, stored: Scheme | None, holder: str) -> Scheme | None:
+def chosen_rule(quantize: str | None, found: Quantized | Settings | None, holder: str = "the target") -> Scheme | None:
     """The scheme that a user names for buffers which exist. It can only choose how their values are made."""
     if quantize is None:
         return None
+    stored = found.scheme if found else None
     scheme = Scheme.parse(quantize, like=stored)
     if stored is None or not scheme.stores_like(stored):
         message = f"{option('quantize', quantize)} does not fit {holder}, which is {stored or 'not in any scheme'}"
@@ -142,6 +148,14 @@ def chosen_rule(quantize: str | None, stored: Scheme | None, holder: str) -> Sch
 def is_calibrated(name: str) -> bool:
     """Whether it is the scale of a quantized model's activations or cache. No weight tells those."""
     return name.endswith(_CALIBRATED)
+
+
+def calibrated_alone(
+    names: Collection[str], scheme: Scheme | None, others: Collection[str], other_scheme: Scheme | None
+) -> set[str]:
+    """Those calibrated scales of one side that the other lacks, or has for another scheme. They do not move."""
+    shared = () if scheme and other_scheme and not scheme.stores_like(other_scheme) else others
+    return {name for name in names if is_calibrated(name) and name not in shared}
 
 
 def further_components(names: Collection[str]) -> Iterator[tuple[str, str, str]]:

@@ -152,9 +152,13 @@ class Scheme(NamedTuple):
         scales = self.scale_dtype or (weight if weight.size == 2 else DType.f32)
         return dict(zip(Component, (self.word, scales, DType.f32, DType.i64), strict=True))[component]
 
-    def check_divides(self, name: str, shape: tuple[int, ...]) -> None:
-        """Only the blocks of FP8 may be short."""
+    def check_fits(self, name: str, shape: tuple[int, ...]) -> None:
+        """Only the blocks of FP8 may be short. A weight may be empty only if all its components then are."""
         group, columns = self.block[1], self.oriented(shape)[-1]
+        of_the_whole = self.components.keys() & {Component.GLOBAL_SCALE, Component.SHAPE}
+        if (0 in shape and of_the_whole) or (group == WHOLE_ROW and not columns):
+            message = f"`{name}` of {list(shape)} has no elements, so it cannot be quantized to `{self}`"
+            raise SpecError(message, help="leave the tensor unquantized")
         if self.name != "fp8" and group != WHOLE_ROW and columns % group:
             fitting = [size for size in (128, 64, 32) if "group" in _SCHEMES[self.name][1] and not columns % size]
             raise SpecError(

@@ -7,7 +7,7 @@ from affinec.errors import AffinecError, InvalidMapError
 from affinec.ir.layout import LayoutIR, Shape, Spec, Tensor
 from affinec.ir.quantization import Quantization
 from affinec.layouts.presets.quantizing import options_of
-from affinec.layouts.presets.specs import Config, Preset, preset_layout, tensors_of
+from affinec.layouts.presets.specs import Config, Preset, preset_layout
 from affinec.quant.configs import Settings, configured_method, settings_in
 from affinec.quant.derived import as_in_files, filled_from, model_dtype, quantized_in, under_file_names, with_derived
 from affinec.quant.recognise import Quantized, chosen_rule, find_quantization, is_calibrated, weights_in
@@ -59,14 +59,14 @@ def served_form(
 ) -> ServedForm:
     """`files` has the tensors of the server's checkpoint, if they are known. Raises if it cannot be served."""
     source, settings = under_file_names(source), settings_in(config)
-    tensors = tensors_of(source)
+    tensors = source.forms
     if own := find_quantization({}, tensors, trusts_shapes=True):
         _check_takes_bytes(own, server, config, quantize)
         return ServedForm(source)
     if bare := bare_values(source):
         raise no_scales("trainer", bare)
     _check_computable(server, config, settings)
-    rule = chosen_rule(quantize, settings.scheme if settings else None, server)
+    rule = chosen_rule(quantize, settings, server)
     if settings is None:
         return ServedForm(source)
     quantized = weights_in(settings.scheme, files).keys() & tensors.keys()

@@ -15,7 +15,8 @@ _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device="cpu", dtype=torch.floa
 _E4M3 = torch.float8_e4m3fn
 
 
-def _torch(dtype: DType) -> torch.dtype:
+def in_torch(dtype: DType | None) -> torch.dtype:
+    assert dtype is not None
     return getattr(torch, dtype.torch_name)
 
 
@@ -74,13 +75,13 @@ def _words(quotients: torch.Tensor, scheme: Scheme) -> torch.Tensor:
         below, above = (torch.bucketize(magnitudes, middles, right=right) for right in (False, True))
         negative = quotients.signbit() if scheme.quotient == Quotient.BY_RECIPROCAL else quotients < 0
         codes = torch.where(below % 2 == 0, below, above) + 8 * negative
-    return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8).contiguous().view(_torch(scheme.word))
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8).contiguous().view(in_torch(scheme.word))
 
 
 def quantized(x: torch.Tensor, quantization: Quantization, fused: Sequence[torch.Tensor] = ()) -> Components:
     """The components of an f32 tensor. `fused` has the others that share its global scale."""
     scheme, shape = quantization.scheme, tuple(x.shape)
-    dtype = _torch(quantization.dtype if quantization.dtype.size == 2 else DType.f32)
+    dtype = in_torch(quantization.dtype if quantization.dtype.size == 2 else DType.f32)
     x = x.mT if scheme.transposed else x
     maxima = x.abs()
     for axis, step in zip((-2, -1), scheme.block, strict=True):
@@ -93,7 +94,7 @@ def quantized(x: torch.Tensor, quantization: Quantization, fused: Sequence[torch
         factors = torch.where(factors == 2**-127, 2**-126 if scheme.rule == Rule.FLOOR else 1, factors)
     factors = _spread(factors, scheme, x.shape)
     quotients = x * (1 / factors) if scheme.quotient == Quotient.BY_RECIPROCAL else x / factors
-    quotients = quotients.to(_torch(quantization.dtype)).float() if scheme.quotient == Quotient.ROUNDED else quotients
+    quotients = quotients.to(in_torch(quantization.dtype)).float() if scheme.quotient == Quotient.ROUNDED else quotients
     made = (
         _words(quotients, scheme),
         scales.log2() + 127 if scheme.scale_dtype == DType.u8 else scales,
@@ -101,7 +102,7 @@ def quantized(x: torch.Tensor, quantization: Quantization, fused: Sequence[torch
         torch.tensor(shape),
     )
     return {
-        each: tensor.to(_torch(scheme.dtype_of(each, quantization.dtype))).reshape(scheme.shape_of(each, shape))
+        each: tensor.to(in_torch(scheme.dtype_of(each, quantization.dtype))).reshape(scheme.shape_of(each, shape))
         for each, tensor in zip(Component, made, strict=True)
         if each in scheme.components
     }

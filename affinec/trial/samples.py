@@ -17,18 +17,13 @@ from affinec.ir.dtypes import FLOAT_BITS, DType
 from affinec.ir.layout import ONE, LayoutIR, Spec, Tensor, components_of
 from affinec.ir.plan import Storage
 from affinec.quant.scheme import Component
-from affinec.trial.quantizing import dequantized, quantized
+from affinec.trial.quantizing import dequantized, in_torch, quantized
 
 if TYPE_CHECKING:
     from affinec.layouts.dsl.reference import Reference, ReferenceBuffer
 
 _STEP = 1 << 20
 _F32 = Storage(DType.f32, ONE, ())
-
-
-def _torch(dtype: DType | None) -> torch.dtype:
-    assert dtype is not None
-    return getattr(torch, dtype.torch_name)
 
 
 def _noise(ids: Ints, salt: int) -> np.ndarray:
@@ -56,7 +51,7 @@ def _rounded(values: torch.Tensor, dtype: DType | None) -> torch.Tensor:
         near = values.float()
         toward_zero = near.view(torch.int32) - (near.abs() > values.abs()).int()
         values = (toward_zero | (near != values).int()).view(torch.float32)
-    return (values.clamp(-448, 448) if dtype == DType.f8e4m3 else values).to(_torch(dtype))
+    return (values.clamp(-448, 448) if dtype == DType.f8e4m3 else values).to(in_torch(dtype))
 
 
 def _moved(addends: Iterable[torch.Tensor], source: Storage, target: Storage) -> torch.Tensor:
@@ -211,7 +206,7 @@ class Samples:
                 bits[rows] = _bits(self._stored(ids[rows], declared, storage, self._addend(rank, storage)))
             for rows, form, places, storage in self._quantized_groups(held):
                 bits[rows] = _bits(self._wholes(form.name, storage, True, self._addend(rank, storage))[0])[places]
-            tensor = torch.empty(len(ids), dtype=_torch(held.dtype))
+            tensor = torch.empty(len(ids), dtype=in_torch(held.dtype))
             tensor.view(torch.uint8).numpy()[:] = bits.view(np.uint8)
             buffers[name] = tensor.view(held.ids.shape)
         return buffers

@@ -191,7 +191,14 @@ def test_a_live_target_takes_no_calibrated_scales_of_another_scheme(tmp_path):
     wanted = in_files(restored_files(in_files(PLAIN, "fp8_channel"), "fp8_channel"), scheme)
     like = wanted | {name: torch.tensor(0.0)}  # as the helpers fill a target
     assert_same(synced(source, like), like)
-    assert_same(loaded(saved(tmp_path / "in", source, config_in("fp8_channel")), like), like)
+    other, plain = saved(tmp_path / "in", source, config_in("fp8_channel")), saved(tmp_path / "plain", PLAIN, CONFIG)
+    for preset in (None, "hf"):
+        assert_same(loaded(other, like, preset=preset), like)
+    own = in_files(PLAIN, scheme) | {name: like[name]}
+    for folder in (plain, saved(tmp_path / "alike", in_files(PLAIN, scheme), config_in(scheme))):
+        assert_same(loaded(folder, own, preset="hf"), own)
+    with pytest.raises(affinec.InvalidMapError, match=r"the target has `.*input_scale`, which rank 0"):
+        loaded(plain, PLAIN | {name: like[name]}, preset="hf")
     assert_same(synced(source, {}, target_preset="hf", config=CONFIG, quantize=scheme), wanted)
     assert_same(synced(source, source), source)
     shard = synced(source, {}, target_preset="vllm", config=config_in(scheme))
@@ -205,6 +212,15 @@ def test_keep_dtype_and_ignore_take_a_weight_with_all_its_components(tmp_path):
     del wanted[UP]
     assert_same(converted(source, "c", ignore=UP)[0][0], wanted)
     assert_same(converted(source, "d", ignore=PACKED, dtype="bf16")[0][0], restored_files(wanted, INT4))
+
+
+@pytest.mark.parametrize(("scheme", "shape"), [(INT4, (0, 64)), ("nvfp4", (64, 0)), ("fp8_channel", (64, 0))])
+def test_an_empty_weight_has_nothing_to_compute_scales_from(tmp_path, scheme, shape):
+    tensors, words = {UP: torch.zeros(shape)}, f"`{UP}` of .* has no elements, so it cannot be quantized"
+    with pytest.raises(affinec.SpecError, match=words):
+        converted(saved(tmp_path / "in", tensors, {}), "out", quantize=scheme)
+    with pytest.raises(affinec.SpecError, match=words):
+        synced(tensors, {}, target_preset="hf", quantize=scheme)
 
 
 INT4_FILES, HUGE = in_files(PLAIN, INT4), PLAIN | {UP: PLAIN[UP] + 1e5}

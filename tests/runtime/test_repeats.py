@@ -65,7 +65,7 @@ def test_deep_models_match_numpy_bit_for_bit():
         transfer = LocalTransfer(program, sources, targets)
         transfer.run()
         assert [fault for rank in targets for fault in samples.faults(rank, targets[rank])] == [], seed
-        tables = [bound for binding in transfer._bindings for bound in binding.unpack._bound]
+        tables = [bound for binding in transfer._bindings for bound in binding.unpack.parts]
         repeated += any(len(bound._tables[1]) > 2 for bound in tables)
     assert repeated >= 15
 

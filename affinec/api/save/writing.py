@@ -100,8 +100,7 @@ class LiveWriter:
 
     def _compile(self, source: LayoutIR, target: LayoutIR) -> Program:
         """With only the tensors of the round, so that all rounds together cost about as much as one whole program."""
-        held = (target.tensors[part.tensor] for buffer in target.buffers for part in buffer.parts)
-        wanted = {name for tensor in held for name in tensor.made_from}
+        wanted = {name for tensor in target.held_tensors().values() for name in tensor.made_from}
         buffers = tuple(b for b in source.buffers if any(source.tensors[p.tensor].base in wanted for p in b.parts))
         wanted |= {source.tensors[part.tensor].base for buffer in buffers for part in buffer.parts}
         source, target = (

@@ -87,7 +87,7 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
     check_quantized_target(target, to, stay_quantized)
     check_read_values(weights.layout, target, weights.config, choices.allow_unscaled)
     if target.drops:
-        held = {target.tensors[part.tensor].base for buffer in target.buffers for part in buffer.parts}
+        held = {tensor.base for tensor in target.held_tensors().values()}
         dropped = (name for name, (_, shape) in weights.tensors.items() if name not in held and 0 not in shape)
         weights = weights.leaving(dropped, f"have no place in `{to}`")
     return config_for(weights, target, opened.config), target

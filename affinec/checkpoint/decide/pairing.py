@@ -11,7 +11,6 @@ from affinec.checkpoint.decide.weights import Weights
 from affinec.checkpoint.load import readers_of
 from affinec.errors import AffinecError, InvalidMapError, option
 from affinec.ir.layout import LayoutIR
-from affinec.layouts.presets.specs import tensors_of
 from affinec.model.by_names import by_names_alone
 from affinec.model.description import Model
 from affinec.model.mismatch import Mismatch
@@ -68,7 +67,7 @@ def _blame_quantization(weights: Weights, target: LayoutIR, mismatch: Mismatch) 
         within = quantized_modules(weights.tensors)
         if plain := [name for name in mismatch.missing if name.endswith(".weight") and within(name)]:
             raise weights.quantization.refusal(f"loaded into `{plain[0]}` as plain weights", _ONLY_COPIED)
-    elif mismatch.missing and (found := find_quantization({}, tensors_of(target))):
+    elif mismatch.missing and (found := find_quantization({}, target.forms)):
         raise InvalidMapError(
             f"only the target is quantized ({found.method}, as `{found.witness}` shows)",
             help="that cannot be computed, so the checkpoint must be quantized alike",

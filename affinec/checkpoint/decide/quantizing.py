@@ -11,7 +11,7 @@ from affinec.errors import FormatError, option, some
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
 from affinec.layouts.presets.quantizing import following, leaving_alone, without_scheme
-from affinec.layouts.presets.specs import Config, Preset, tensors_of
+from affinec.layouts.presets.specs import Config, Preset
 from affinec.quant.configs import ALL_KEYS, Settings, configured_method, settings_in, with_settings
 from affinec.quant.derived import (
     has_all_components,
@@ -30,7 +30,7 @@ from affinec.quant.unscaled import refuse_ignored_scales, require_scales
 
 def leaving_ignored(weights: Weights, patterns: Sequence[str]) -> Weights:
     """Patterns match the names that files have, and those of weights. Scales are left behind just with their values."""
-    stored = tensors_of(under_file_names(weights.layout)) if patterns else {}
+    stored = under_file_names(weights.layout).forms if patterns else {}
     ignored = matching(patterns, {*stored, *as_weights(stored), *weights.checkpoint.unpublished}, option("ignore"))
     components = list(further_components(stored))
     ignored |= {values for weight, values, _ in components if weight in ignored}
@@ -43,7 +43,7 @@ def read_quantized(weights: Weights, to: Preset | None, dtype: DType | None) -> 
     """Joins the components of each weight, unless they are only to be copied under their own names."""
     layout, config = weights.layout, weights.config
     if to is not None and (dtype is not None or to.cuts_by_role or to.quantizes is not None):
-        found = None if layout.is_quantized else find_quantization(config, tensors_of(layout))
+        found = None if layout.is_quantized else find_quantization(config, layout.forms)
         if found and found.scheme:
             unquantized = model_dtype({name: own for name, (own, _) in weights.tensors.items()}, config)
             layout = with_derived(layout, found.scheme, found.weights, unquantized)
@@ -139,8 +139,7 @@ def check_quantized_target(target: LayoutIR, to: Preset, stay_quantized: set[str
         )
         message = f"there is nothing to quantize: no tensor is named as {like}"
         raise FormatError(message, help="write a spec with `quantize` and `scales`")
-    held = {part.tensor for buffer in target.buffers for part in buffer.parts}
-    if unknown := sorted(stay_quantized & held):
+    if unknown := sorted(stay_quantized & target.held_tensors().keys()):
         message = f"the checkpoint has {some(unknown)} quantized, and `{to.name}` knows no scales for them"
         raise FormatError(message, help=f"add {option('dtype', 'bf16')} to dequantize all, or write a spec")
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from affinec.formats.base import Checkpoint
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
-from affinec.layouts.presets.specs import Config, tensors_of
+from affinec.layouts.presets.specs import Config
 from affinec.model.description import Model
 from affinec.quant.recognise import Quantized, find_quantization, is_calibrated
 
@@ -44,7 +44,7 @@ class Weights:
     @cached_property
     def tensors(self) -> dict[str, tuple[DType, Shape]]:
         """Those that a target gets."""
-        return {name: form for name, form in tensors_of(self.layout).items() if name not in self.left_behind}
+        return {name: form for name, form in self.layout.forms.items() if name not in self.left_behind}
 
     @property
     def shapes(self) -> dict[str, Shape]:

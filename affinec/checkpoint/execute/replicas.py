@@ -82,7 +82,7 @@ def _checksums(reads: Assignments, workers: Workers) -> NDArray[np.uint64]:
 def _plan_of_reads(plan: Plan) -> Plan:
     """Copies the source's buffers that a plan reads, in whatever form, as they are."""
     source = plan.source
-    wanted = {plan.target.tensors[part.tensor].base for buffer in plan.target.buffers for part in buffer.parts}
+    wanted = {tensor.base for tensor in plan.target.held_tensors().values()}
     read = (
         buffer
         for buffer in source.buffers

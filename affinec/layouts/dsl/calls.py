@@ -371,7 +371,7 @@ class Calls(Operators):
             found = f"`{tensor.name}` is {dtype}{shape_text(map(self.given, tensor.shape))}"
             raise SpecError(f"only a floating tensor of two axes or more can be quantized, and {found}", whole.at())
         quantization, sizes = Quantization(scheme, dtype), tuple(map(self.given, tensor.shape))
-        scheme.check_divides(tensor.name, sizes)
+        scheme.check_fits(tensor.name, sizes)
         form = components_of(Tensor("{}", tensor.dtype, sizes), quantization)[component]
 
         def ceildiv(size: Any, step: Any) -> Any:

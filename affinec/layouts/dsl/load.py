@@ -95,12 +95,10 @@ def _spec(text: str, params: Params, file: str, config: ModelConfig | None, use:
     return Spec(*layouts, values), evaluator
 
 
-def load_layout(
-    text: str, params: Params = None, file: str = "<layout>", config: ModelConfig | None = None
-) -> LayoutIR:
+def load_layout(text: str, params: Params = None) -> LayoutIR:
     """Reads text that has exactly one layout and no `reshard`. The layout carries the text's drops."""
-    evaluator = _evaluate(Source(file, normalize(text)), Evaluator(params, config))
-    return evaluator.finish(evaluator.only_layout(file), drops=True)
+    evaluator = _evaluate(Source("<layout>", normalize(text)), Evaluator(params, None))
+    return evaluator.finish(evaluator.only_layout("<layout>"), drops=True)
 
 
 def early_value(text: str, name: str, params: Mapping[str, object]) -> Any:

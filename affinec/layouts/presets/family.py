@@ -13,7 +13,7 @@ from affinec.errors import SpecError, suggest
 from affinec.files.paths import local_path
 from affinec.files.text import read_text
 from affinec.ir.dtypes import DType
-from affinec.ir.layout import LayoutIR, Shape
+from affinec.ir.layout import Shape
 from affinec.layouts.dsl.config import config_error, config_value
 from affinec.layouts.dsl.load import declared_names, load_layout, load_spec
 from affinec.layouts.dsl.statements import original_family
@@ -69,11 +69,7 @@ class Family:
         return f"import {literal(self.file)} (\n{lines})\n"
 
     def tensors(self) -> dict[str, tuple[DType, Shape]]:
-        return tensors_of(load_layout(self.statement + _NO_LAYOUT))
-
-
-def tensors_of(layout: LayoutIR) -> dict[str, tuple[DType, Shape]]:
-    return layout.forms
+        return load_layout(self.statement + _NO_LAYOUT).forms
 
 
 def family_of(config: Config, presets: Sequence[Preset] = ()) -> Family | None:

@@ -83,7 +83,6 @@ def _check_same_buffers(wanted: LayoutIR, stored: LayoutIR, tensors: Tensors) ->
 def _check_all_declared(family: Family, layout: LayoutIR) -> None:
     """A user's file that leaves out what the preset takes from the weights would be wrong from a config alone."""
     declared = {*family.with_prediction_layers().tensors(), "lm_head.weight"}  # tied models may store the head too
-    held = dict.fromkeys(part.tensor for buffer in layout.buffers for part in buffer.parts)
-    if undeclared := [name for name in held if name not in declared]:
+    if undeclared := [name for name in layout.held_tensors() if name not in declared]:
         message = f"{family.file} does not declare {len(undeclared)} of the weights: {first_few(undeclared, 3)}"
         raise SpecError(message, help="declare them there")

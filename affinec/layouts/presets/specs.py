@@ -17,7 +17,7 @@ from affinec.ir.layout import LayoutIR, Shape
 from affinec.layouts.dsl.config import config_value
 from affinec.layouts.dsl.load import load_layout
 from affinec.layouts.presets.declarations import Tensors, literal
-from affinec.layouts.presets.family import Config, family_of, hiding_preset_lines, tensors_of
+from affinec.layouts.presets.family import Config, family_of, hiding_preset_lines
 from affinec.layouts.presets.models import DeclaredModel, declared_model
 from affinec.layouts.presets.near_misses import check_family_is_the_models, check_quantization, check_weights
 from affinec.layouts.presets.preset import Preset, shipped
@@ -38,7 +38,6 @@ __all__ = [
     "shipped",
     "spec_text",
     "tensor_dtypes",
-    "tensors_of",
 ]
 
 
@@ -105,7 +104,7 @@ def tensor_dtypes(config: Config, preset: Preset, buffer_dtypes: Mapping[str, DT
     if others and configured_method(config):
         message = f"the model is quantized, and `{preset}` does not know {first_few(others, 3)}"
         raise SpecError(message, help="describe these buffers in a spec")
-    tensors, unquantized = tensors_of(layout), model_dtype(buffer_dtypes, config)
+    tensors, unquantized = layout.forms, model_dtype(buffer_dtypes, config)
     for buffer in layout.buffers:
         if buffer.name in buffer_dtypes:
             for part in buffer.parts:
@@ -157,10 +156,10 @@ def _as_configured(config: Config, model: DeclaredModel, preset: Preset) -> Pres
     return following(preset, settings, config)
 
 
-def config_tensors(config: Config, prediction_layers: bool = False) -> dict[str, tuple[DType, Shape]]:
+def config_tensors(config: Config) -> dict[str, tuple[DType, Shape]]:
     """The unquantized tensors of a shipped family, in the order of `model.parameters()`; none for any other model."""
     family = family_of(config)
-    return {} if family is None else (family.with_prediction_layers() if prediction_layers else family).tensors()
+    return {} if family is None else family.tensors()
 
 
 def _checked_model(config: Config, tensors: Tensors | None, *presets: Preset) -> DeclaredModel:

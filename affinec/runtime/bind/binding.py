@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from affinec.engines.table import WRITE, Copies
+from affinec.engines.table import WRITE, BoundInTurn, Copies
 from affinec.errors import TransferError
 from affinec.geometry.columns import Bools, Ints, bounds_of, ceildiv, sum_by
 from affinec.ir.dtypes import SIZES
@@ -31,32 +31,23 @@ class StepWork(Protocol):
     def run(self, step: int) -> None: ...
 
 
-class BoundSteps:
+class BoundSteps(BoundInTurn):
     """A table, bound to the engine of each side's device."""
 
     def __init__(self, table: CopyTable, count: int, devices: tuple[Device, Device], reread: bool = False) -> None:
         self.count = count
         self.busy: list[bool] = (np.bincount(table.step, minlength=count) > 0).tolist()
-        self._bound = []
+        super().__init__([])
         side = table.on_target & (devices[0] is not devices[1])
         for on_target in np.unique(side).tolist():
             rows = np.flatnonzero(side == on_target)
             rows = rows[np.argsort(table.step[rows], kind="stable")]
             bounds = bounds_of(np.bincount(table.step[rows], minlength=count))
-            self._bound.append(devices[on_target].engine.bind(table.copies[rows], bounds, np.full(count, reread)))
+            self.parts.append(devices[on_target].engine.bind(table.copies[rows], bounds, np.full(count, reread)))
 
     @staticmethod
     def of(table: CopyTable, devices: tuple[Device, Device], reread: bool = False) -> BoundSteps:
         return BoundSteps(table, int(table.step.max(initial=-1)) + 1, devices, reread)
-
-    @property
-    def nbytes(self) -> int:
-        """The memory of its tables."""
-        return sum(bound.nbytes for bound in self._bound)
-
-    def run(self, step: int) -> None:
-        for bound in self._bound:
-            bound.run(step)
 
 
 class Holdings:

@@ -2,13 +2,12 @@
 
 import threading
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from affinec.engines.table import READ, WRITE, BlockWork, BoundCopies, Copies
+from affinec.engines.table import READ, WRITE, BlockWork, BoundCopies, BoundInTurn, Copies
 from affinec.geometry.columns import Bools, Ints, bounds_of
 from affinec.ir.dtypes import SIZES
 from affinec.lower.computed import ComputedSpace
@@ -19,18 +18,6 @@ from affinec.runtime.devices import HOST, Device
 
 _HOST_SCRATCH, _GPU_SCRATCH = 2 << 20, 32 << 20
 _SCRATCH = 2  # the space that `with_staging` adds to a copy
-
-
-class _BoundTogether(NamedTuple):
-    parts: list[BoundCopies]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
-
-    def run(self, step: int) -> None:
-        for part in self.parts:
-            part.run(step)
 
 
 class ComputingEngine:
@@ -54,7 +41,7 @@ class ComputingEngine:
         bound = [self._engine.bind(self._plain(copies[plain]), plain.searchsorted(bounds), reread)]
         if len(computed):
             bound.append(self._bind_values(copies[computed], computed.searchsorted(bounds)))
-        return _BoundTogether(bound)
+        return BoundInTurn(bound)
 
     def _bind_values(self, copies: Copies, bounds: Ints) -> BoundCopies:
         rows, reading, reads = self._space.real_reads(copies.blocks, self.memory, self._table)

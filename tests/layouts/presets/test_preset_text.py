@@ -15,7 +15,7 @@ import affinec
 from affinec.ir.dtypes import DType
 from affinec.layouts.dsl.load import load_layout
 from affinec.layouts.presets.declarations import declare
-from affinec.layouts.presets.specs import Preset, config_tensors, preset_layout, spec_text, tensors_of
+from affinec.layouts.presets.specs import Preset, config_tensors, preset_layout, spec_text
 from tests.layouts.presets.zoo import command
 
 LLAMA = {
@@ -170,7 +170,7 @@ def test_declarations_keep_every_name_and_the_order():
         names += [f"{stems[2]}.{i}.{j}.{k}" for i in range(2) for j in range(2) for k in range(2)]
         names += ["x" + ".".join(rng.choices(words, k=3)) for _ in range(3)]
         tensors = {name: (DType.f32, (2,) if rng.random() < 0.9 else ()) for name in names if rng.random() < 0.95}
-        declared = tensors_of(load_layout(declare(tensors) + "layout none on mesh(rank = 1) {}"))
+        declared = load_layout(declare(tensors) + "layout none on mesh(rank = 1) {}").forms
         assert list(declared.items()) == list(tensors.items())
     assert declare(config_tensors(MOE)).count("\n") < 25
 
