@@ -7,15 +7,16 @@ import json
 import os
 import sys
 
-import torch
-import torch.distributed as dist
-
 import affinec
 from tests.launch import launch
-from tests.support import buffers_at, compiled, counts, halves
 
 
 def work(address, first, size):
+    import torch  # here, as the job's first process only starts the others
+    import torch.distributed as dist
+
+    from tests.support import buffers_at, compiled, counts, halves
+
     del os.environ["GLOO_SOCKET_IFNAME"]
     process = first + dist.get_rank()
     group = affinec.connect(address, process=process, size=size, timeout=100)

@@ -1,5 +1,6 @@
 """Whole transfers that run unchanged on the stand-in and on GPUs. Every process calls each check."""
 
+import functools
 import itertools
 import tempfile
 import traceback
@@ -94,14 +95,20 @@ def _blank(program, rank):
     )
 
 
+@functools.cache
+def _compiled(text, per_peer, topology):
+    """Most specs run on every transport."""
+    spec = affinec.parse(text)
+    return spec, Reference(text), affinec.compile(spec, budget=affinec.StagingBudget(per_peer), topology=topology)
+
+
 class Job:
     """One process's part of a spec, with generated data."""
 
     def __init__(self, kit, text, per_peer=1024, places=None, topology=None):
         text = text.format(n=dist.get_world_size()) if "{n}" in text else text
-        spec = affinec.parse(text)
-        self.kit, self.samples = kit, Samples(spec, Reference(text))
-        self.program = affinec.compile(spec, budget=affinec.StagingBudget(per_peer), topology=topology)
+        spec, reference, self.program = _compiled(text, per_peer, topology)
+        self.kit, self.samples = kit, Samples(spec, reference)
         source_rank, self.rank = (
             {process: rank for rank, process in side.items()}.get(dist.get_rank())
             for side in (self.program.endpoints.source, self.program.endpoints.target)
