@@ -45,6 +45,7 @@ def test_weights_are_mixed_if_the_later_stages_give_no_verdict(monkeypatch):
     answer = {"last_update": ["an update", "1"], "fault": None, "sleeping": []}
     manager = MagicMock(
         config_value={"pp_size": 2}.get,
+        _subprocess_watchdog=None,
         plugin_weight_update_communicator=AsyncMock(
             return_value=[SimpleNamespace(success=True, message=json.dumps([answer]))]
         ),
