@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.optim import Adam, RAdam
 
 from affinec.checkpoint.console import note
 from affinec.checkpoint.decide.pairing import PairedLayouts
@@ -146,7 +147,7 @@ class OptimizerLoad:
             raise self._mismatch(f"it lacks {some(rest)}. If another optimizer has those, pass strict=False")
         self._settings = list(map(self._group_settings, self._groups, optimizer.param_groups))
         self._progress = Progress(checkpoint.state.steps_taken(), checkpoint.state.scheduler)
-        self._notes = checkpoint.state.notes()
+        self._notes = checkpoint.state.without_others("load_into").notes()
 
         self._states = {each: dict(optimizer.state[each]) for each in optimizer.state}
         self.tensors: dict[str, torch.Tensor] = {}
@@ -187,6 +188,9 @@ class OptimizerLoad:
         for name, (_, scalars, roles) in saved.items():
             if (found := {*scalars, *roles}) and found != wanted:
                 raise self._mismatch(f"it keeps {sorted(wanted)} of `{name}`, and that kept {sorted(found)}")
+        # These keep the same state, and only Adam and AdamW have that setting.
+        if isinstance(self._optimizer, Adam | RAdam) and ("amsgrad" in own) != ("amsgrad" in settings):
+            raise self._mismatch("only one of the two is Adam or AdamW")
         return settings
 
     def _keys_of_state(self, parameter: torch.Tensor, settings: Settings) -> set[str]:

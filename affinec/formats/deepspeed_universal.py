@@ -23,7 +23,8 @@ from affinec.geometry.columns import ints
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR, Shape
 
-_FOLDER, _GROUPS, LATEST_UNIVERSAL = "zero", "zero/optimizer_state.pt", "latest_universal"
+_FOLDER, _GROUPS = "zero", "zero/optimizer_state.pt"
+LATEST, LATEST_UNIVERSAL = "latest", "latest_universal"  # each has the name of a step's folder
 _MASTER = "fp32"
 
 _VERSION = "0.20.3"
@@ -75,7 +76,7 @@ class UniversalOutput(Output):
                 cure if key in _SCHEDULED else "each group keeps what your script gives it"
             )
         if state.scheduler is None:
-            state.lost["a scheduler"] = "the input has none, so pass load_lr_scheduler_states=False"
+            state.lost["a scheduler"] = "the input has none, so one starts anew. Pass load_lr_scheduler_states=False"
         in_f32 = {*trained, *(with_role(name, role) for name in trained for role in trained[name].roles)}
         buffers = [each._replace(dtype=DType.f32) if each.name in in_f32 else each for each in layout.buffers]
         copies = [each._replace(name=with_role(each.name, _FOR_STAGE_3)) for each in buffers if each.name not in in_f32]
@@ -85,11 +86,11 @@ class UniversalOutput(Output):
 
     def __init__(self, layout: LayoutIR, options: OutputOptions) -> None:
         super().__init__(layout, options)
-        if options.state is None or layout.size > 1:
-            raise TransferError(
-                "a universal checkpoint has whole tensors, and the optimizer's state",
-                help=f"give {option('optimizer', True)}, and no parallel sizes",
-            )
+        if options.state is None:
+            message = "a universal checkpoint must have the optimizer's state"
+            raise TransferError(message, help=f"give {option('optimizer', True)}")
+        if layout.size > 1:
+            raise TransferError("a universal checkpoint has whole tensors", help="give no parallel sizes")
         self._state, self._trained = options.state, _trained(options.state)
         self._numbers = {buffer.name: number for number, buffer in enumerate(layout.buffers)}
         self._frames: dict[str, ArchiveFrame] = {}
@@ -150,8 +151,9 @@ class UniversalOutput(Output):
         group |= {"fused": True, "foreach": None} if is_torchs else {}
         stage_3 = {"state": {0: {"step": step}}, "param_groups": [group]}
         state = {"ds_version": _VERSION, "param_groups": groups, "optimizer_state_dict": stage_3}
-        # So the output is both a folder to load from, and a step within such a folder.
-        return steps | {_GROUPS: ArchiveWriter().whole(state), LATEST_UNIVERSAL: b"."}
+        # So the output is both a folder to load from, and a step within such a folder. With no `latest`, a run that
+        # lacks `load_universal` would not fail on it, but start from nothing.
+        return steps | {_GROUPS: ArchiveWriter().whole(state), LATEST_UNIVERSAL: b".", LATEST: b"."}
 
 
 def _check_one_step(trained: Mapping[str, ParameterState]) -> None:
@@ -182,7 +184,7 @@ class Universal(Zero):
     @staticmethod
     def trainer_files(names: Sequence[str]) -> list[str]:
         model_states = [name for name in names if name.endswith(MODEL_STATES)]
-        return [*model_states, _FOLDER, LATEST_UNIVERSAL] if model_states and _FOLDER in names else []
+        return [*model_states, _FOLDER, LATEST, LATEST_UNIVERSAL] if model_states and _FOLDER in names else []
 
     def _is_stage_3(self, names: list[str]) -> bool:
         return MODEL_STATES not in names

@@ -229,8 +229,10 @@ def read_pickle(data: bytes | bytearray | io.BytesIO, references: list[Any] | No
         return _Unpickler(stream, [] if references is None else references).load()
     except (KeyError, IndexError, EOFError, struct.error):
         raise ValueError("its pickle is damaged or cut short") from None
+    except pickle.UnpicklingError as fault:
+        raise ValueError(f"{fault!s:.200}") from None
     except Exception as fault:  # a damaged pickle raises nearly anything
-        raise ValueError(f"{fault!s:.200}" or type(fault).__name__) from None
+        raise ValueError(f"its pickle is damaged ({type(fault).__name__}: {fault!s:.200})") from None
 
 
 @contextmanager

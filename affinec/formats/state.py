@@ -9,12 +9,12 @@ Master weights are no role. Once its state is read, a checkpoint's buffers are t
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from affinec.errors import FormatError
+from affinec.errors import FormatError, some
 from affinec.formats.archives import Archive, SavedTensor, is_tensor
 from affinec.formats.inputs import InputFiles, Stored
 from affinec.formats.pickles import plain_data, text_of
@@ -71,6 +71,10 @@ class TrainerState:
         """The iteration, or else the optimizer's own count."""
         steps = (int(each.scalars["step"]) for each in self.parameters.values() if "step" in each.scalars)
         return max(steps, default=None) if self.iteration is None else self.iteration
+
+    def without_others(self, taker: str) -> "TrainerState":
+        lost = {some(list(map(str, self.others))): f"`{taker}` has no place for such values"} if self.others else {}
+        return replace(self, others={}, lost=self.lost | lost)
 
     def notes(self) -> list[str]:
         return [f"not carried over: {what}; {instead}" for what, instead in self.lost.items()]

@@ -16,13 +16,12 @@ from affinec.files.model_config import ADAPTER_CONFIG, CONFIG
 from affinec.files.text import read_json, read_text
 from affinec.formats.dcp_output import METADATA
 from affinec.formats.deepspeed import Zero
-from affinec.formats.deepspeed_universal import LATEST_UNIVERSAL, Universal
+from affinec.formats.deepspeed_universal import LATEST, LATEST_UNIVERSAL, Universal
 from affinec.formats.file_names import has_own_name, is_training_state, is_weights
 from affinec.formats.inputs import choices_error, inside
 from affinec.formats.lightning import SUFFIX, latest_saves
 from affinec.formats.manifest import MANIFEST
 
-_LATEST = "latest"  # DeepSpeed's: the name of a folder
 _ITERATION = "latest_checkpointed_iteration.txt"  # Megatron's and verl's: a number, or "release"
 _TRAINERS_ARGUMENTS = "training_args.bin"  # transformers' `Trainer` puts them beside each model that it saves
 _STEP = re.compile(r"(step|global_step|checkpoint|iter)[-_]?(\d+)")
@@ -102,7 +101,7 @@ class Search:
 
     def _refuse_newer_steps(self, folder: Path) -> None:
         """The weights in a run's own folder may be its result, or those that it started from."""
-        if _is_step(folder) or {"trainer_state.json", _LATEST} <= set(os.listdir(folder)):
+        if _is_step(folder) or {"trainer_state.json", LATEST} <= set(os.listdir(folder)):
             return  # transformers saves DeepSpeed's step within its own, after the weights
         if not (steps := list(filter(self._weights_in, _steps_in(folder)))):
             return
@@ -206,7 +205,7 @@ def _steps_after(step: Path, folder: Path) -> list[Path]:
 
 def _tracked_step(folder: Path) -> Path | None:
     """The step that the trainer recorded as its last whole one."""
-    tracker = next(filter(os.path.lexists, (folder / name for name in (_ITERATION, _LATEST, LATEST_UNIVERSAL))), None)
+    tracker = next(filter(os.path.lexists, (folder / name for name in (_ITERATION, LATEST, LATEST_UNIVERSAL))), None)
     if tracker is None or tracker.is_dir():  # a link, as some trainers keep
         return tracker
     if text := tracker.is_file() and read_text(tracker, FormatError).strip():
@@ -222,7 +221,7 @@ def run_folders(folder: Path) -> Iterator[Path]:
     """A checkpoint's folder and the others of its run that may have a config or a tokenizer, the nearest first."""
     yield from (folder, folder / "huggingface")
     folder = Path(os.path.abspath(folder))
-    is_tracked = os.path.isfile(folder.parent / _LATEST) and any(folder.glob("*_model_states.pt"))
+    is_tracked = os.path.isfile(folder.parent / LATEST) and any(folder.glob("*_model_states.pt"))
     if _is_step(folder) or _LIKE_A_STEP.match(folder.name) or folder.name in _OF_A_STEP or is_tracked:
         yield from run_folders(folder.parent)
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from affinec.errors import FormatError
+from affinec.errors import FormatError, some
 from affinec.files.model_config import CONFIG
 from affinec.formats.archives import Archive, is_tensor, starts_an_archive
 from affinec.formats.base import Checkpoint
 from affinec.formats.file_names import has_own_name
 from affinec.formats.inputs import InputFiles, Stored
 from affinec.formats.model_entries import NOT_TENSORS, KeyPath
-from affinec.formats.pickles import MAX_DEPTH, reading, text_of
+from affinec.formats.pickles import MAX_DEPTH, reading, shape_of, text_of
 from affinec.formats.safetensors import ADAPTER_FILE, marks_safetensors, read_index
 
 _WHOLE_MODELS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -46,6 +46,16 @@ def _key_text(key: Any) -> str:
     return text_of(key) if isinstance(key, str) else str(key) if isinstance(key, int) else "?"
 
 
+def _refuse_part_of_a_step(archive: Archive) -> None:
+    """DeepSpeed's model states lack the trained weights at stage 3, and in a universal checkpoint."""
+    match archive.value:
+        case {"module": dict() as module, "param_shapes": [dict(), *_] as groups}:
+            trained = (text_of(name) for group in groups for name, shape in group.items() if 0 not in shape_of(shape))
+            if absent := [name for name in trained if name not in module or not archive.tensor(module[name]).numel]:
+                message = f"{archive.file.path} is one file of a DeepSpeed checkpoint, and lacks {some(absent)}"
+                raise FormatError(message, help="give its folder, with no other step in it")
+
+
 class TorchSave(Checkpoint):
     @staticmethod
     def detect(path: Path) -> bool:
@@ -66,7 +76,9 @@ class TorchSave(Checkpoint):
         self._found: dict[str, tuple[KeyPath, Archive, Any]] = {}
         for part in sorted(set(homes.values())) if homes else [self._file]:
             with reading(part, "torch.save"):
-                self._list(Archive(self.files.add(part)), homes)
+                self._list(archive := Archive(self.files.add(part)), homes)
+                if self.finds_model:
+                    _refuse_part_of_a_step(archive)
         if not self._found:
             raise FormatError(f"{self._file} holds no dict of tensors", help="save a model's state_dict()")
         if absent := [name for name in homes if name not in self._found]:

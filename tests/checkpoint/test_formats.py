@@ -183,6 +183,10 @@ def test_zero_needs_the_files_of_exactly_one_run(tmp_path, converted, stage):
     assert "has no `*_optim_states.pt`" in converted(folder)
     if stage == 2:  # as the error advises
         assert_equal(converted(folder / "mp_rank_00_model_states.pt"), {n: t.bfloat16() for n, t in TENSORS.items()})
+    else:
+        assert "is one file of a DeepSpeed checkpoint" in converted(
+            folder / "zero_pp_rank_0_mp_rank_00_model_states.pt"
+        )
 
 
 def test_weights_that_were_written_over_a_trainer_s_files_are_the_ones_read(tmp_path, converted):

@@ -102,6 +102,7 @@ OPTIMIZERS = {
     "AdamW": two_groups,
     "amsgrad": lambda model: two_groups(model, torch.optim.Adam, amsgrad=True),
     "fused": lambda model: two_groups(model, fused=True),
+    "RAdam": lambda model: two_groups(model, torch.optim.RAdam),
     "NAdam": lambda model: two_groups(model, torch.optim.NAdam),
     "momentum": lambda model: two_groups(model, torch.optim.SGD, momentum=0.9),
     "SGD": lambda model: two_groups(model, torch.optim.SGD),
@@ -288,6 +289,7 @@ def test_adafactor_is_refused_by_name(tmp_path):
     ("make_optimizer", "message"),
     [
         (lambda model: torch.optim.AdamW(model.parameters()), "in one group, and they had another `weight_decay`"),
+        (lambda model: two_groups(model, torch.optim.RAdam), "only one of the two is Adam"),
         (lambda model: two_groups(model, torch.optim.SGD, momentum=0.9), r"it keeps \['momentum_buffer'\]"),
         (lambda model: two_groups(model, torch.optim.Adamax), "exp_inf"),
         (lambda model: two_groups(model.model.layers), "it lacks `model.embed_tokens.weight`"),
@@ -381,6 +383,16 @@ def test_deepspeed_s_config_says_how_weights_decay(tmp_path, experts, config, is
     path = tmp_path / "run/mp_rank_00_model_states.pt"
     torch.save(torch.load(path) | {"ds_config": config}, path)
     assert open_checkpoint(tmp_path / "run").read_state().groups[0]["decoupled_weight_decay"] != is_coupled
+
+
+def test_a_universal_checkpoint_is_not_read_from_one_file_and_its_other_data_is_named(tmp_path, experts, capsys):
+    affinec.convert(experts[0], tmp_path / "run", "deepspeed", optimizer=True)
+    path = tmp_path / "run/mp_rank_00_model_states.pt"
+    torch.save(torch.load(path) | {"epoch": 4, "module": {"buffer": torch.ones(2)}}, path)
+    with pytest.raises(FormatError, match="is one file of a DeepSpeed checkpoint, and lacks `model"):
+        affinec.convert(path, tmp_path / "new", "hf")
+    affinec.load_into(tmp_path / "run", model := new_model("moe"), optimizer=two_groups(model), ignore=["buffer"])
+    assert "`epoch`; `load_into` has no place" in capsys.readouterr().err
 
 
 def test_zero_needs_one_step_count(tmp_path, experts):

@@ -31,6 +31,8 @@ CASES = {
     "two rates at stage 2": ("zero-rates3 tied", "deepspeed", "zero-rates2"),
     "two rates at stage 3, set by the script": ("zero-rates3 tied", "deepspeed", "zero-set-rates3"),
     "two rates at stage 3": ("zero-rates3 tied", "deepspeed", "zero-rates3"),
+    "stage 2 without load_universal": ("zero2 moe", "deepspeed", "zero-plain2"),
+    "stage 3 without load_universal": ("zero2 moe", "deepspeed", "zero-plain3"),
     "ZeRO-3 to FSDP2": ("zero3 tied", "dcp", "fsdp2"),
     "ZeRO-2 into FSDP2": ("zero2 moe", None, "fsdp2"),
     "ZeRO-3 to verl": ("zero3 tied", "verl:dp=3", "verl"),
@@ -57,7 +59,8 @@ class Zero:
             "round_robin_gradients": name == "zero1" and not resumes,
         }
         config = {"train_batch_size": dist.get_world_size(), "zero_optimization": stage, "gradient_clipping": 0}
-        config |= {"zero_allow_untested_optimizer": True, "checkpoint": {"load_universal": resumes}}
+        config["checkpoint"] = {"load_universal": resumes and "plain" not in name}
+        config["zero_allow_untested_optimizer"] = True
         self.sets_rates, optimizer = "set-rates" in name, two_groups(model)
         if "rates" in name:
             optimizer.param_groups[1]["lr"] *= 3

@@ -24,10 +24,14 @@ def runs(tmp_path_factory):
     return folder
 
 
-UNRESTORED = "two rates at stage 3"
+FAILS_IN = {
+    "two rates at stage 3": "self.engine.step()",
+    "stage 2 without load_universal": "self.engine.load_checkpoint(folder)",
+    "stage 3 without load_universal": "self.engine.load_checkpoint(folder)",
+}
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != UNRESTORED])
+@pytest.mark.parametrize("case", [case for case in CASES if case not in FAILS_IN])
 def test_the_third_step_is_that_of_a_run_that_never_stopped(runs, case):
     resumed = torch.load(runs / f"{case}.pt")
     assert isinstance(resumed, dict), resumed
@@ -36,9 +40,9 @@ def test_the_third_step_is_that_of_a_run_that_never_stopped(runs, case):
     assert resumed["lr"] == pytest.approx(0.01 / 4)
 
 
-def test_stage_3_takes_no_step_at_rates_that_its_loader_cannot_restore(runs):
-    error = torch.load(runs / f"{UNRESTORED}.pt")
-    assert "self.engine.step()" in error and "TypeError" in error, error
+@pytest.mark.parametrize("case", FAILS_IN)
+def test_a_run_that_would_go_on_wrongly_fails(runs, case):
+    assert FAILS_IN[case] in torch.load(runs / f"{case}.pt")
 
 
 def test_round_robin_gradients_which_universal_checkpoints_get_wrong(runs, tmp_path, capsys):

@@ -16,7 +16,7 @@ import numpy as np
 from affinec.checkpoint.decide.located import LocatedLayout
 from affinec.checkpoint.decide.ties import merged, tied_buffers
 from affinec.checkpoint.decide.weights import Weights
-from affinec.errors import FormatError, option, some
+from affinec.errors import FormatError, option
 from affinec.formats.base import Checkpoint
 from affinec.formats.registry import outputs
 from affinec.formats.state import ParameterState, TrainerState, described, with_role
@@ -42,9 +42,7 @@ def state_output(weights: Weights, target: LayoutIR, format: str) -> tuple[Layou
     source, parameters = carry_state(weights.checkpoint, layout, contents, tied_buffers(weights, target))
     carried = replace(state, parameters=parameters, addresses={}, lost=dict(state.lost))
     _fill_gaps(carried)
-    if state.others and not is_same_format:
-        carried.lost[some(list(map(str, state.others)))] = f"`{format}` has no place for such values"
-        carried.others = {}
+    carried = carried if is_same_format else carried.without_others(format)
     return source, output.with_state(with_roles(target, parameters), carried), carried
 
 
