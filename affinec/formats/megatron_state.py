@@ -45,7 +45,8 @@ def read_run(
             help="only the state of Megatron's distributed optimizer is read, and it must be of one step",
         )
     step, arguments = int(steps.pop()), builder.plain_items(training_arguments(common), "")
-    state.lost.clear()  # a run makes its arguments anew, and compares only those that are plain
+    # Arguments that are no plain data do not count as lost: a run makes them anew, and compares only the others.
+    state.lost = {RNG_AND_DATA: state.lost[RNG_AND_DATA]}
     for name, tensors in roles.items():
         shape = next(iter(tensors.values())).shape
         builder.add(name, _group_of(name, shape, state.groups, arguments), tensors, step=step)

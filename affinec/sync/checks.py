@@ -96,6 +96,8 @@ def _explained(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor], re
     """A loader's own error is often a bare assertion, so the sizes are put in its place where they are known."""
     if not refusal.tensor:
         frozen = ". If a weight is frozen, name it and all its tensors in ignore=" if "fills" in refusal.reason else ""
+        if re.search(r"fills `[^`]*weight_(packed|\w*scale)", refusal.reason):
+            frozen += ". If the engine's loader skips these in its own files too, the server is wrong already"
         tied = ". If the trainer ties its head, the server must too" if "lm_head" in refusal.reason else ""
         return _another_model(server, refusal.reason, _SAME_MODEL + tied + frozen)
     if refusal.surplus:

@@ -40,7 +40,7 @@ class Reloadable:
     def skeleton(self) -> torch.nn.Module:
         return SkeletonCopier(self.module).skeleton()
 
-    def is_filled(self, weight: torch.Tensor, writes: Collection[Strided]) -> bool:
+    def is_filled(self, name: str, weight: torch.Tensor, writes: Collection[Strided]) -> bool:
         return sum(each.nbytes for each in writes) >= weight.nbytes
 
     def may_stay_unloaded(self, skeleton: torch.nn.Module, name: str, weight: torch.Tensor) -> bool:

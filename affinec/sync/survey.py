@@ -111,7 +111,7 @@ class _Surveyor(NamedTuple):
         frozen, unfilled = [], []
         for name, weight in loadable_tensors(skeleton):
             writes = trace.writes.get(name, ())
-            if name in self.borrowed or self.model.is_filled(weight, writes):
+            if name in self.borrowed or self.model.is_filled(name, weight, writes):
                 continue
             if writes:
                 unfilled.append(f"all of `{name}`")

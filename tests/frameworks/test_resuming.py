@@ -24,14 +24,14 @@ def runs(tmp_path_factory):
     return folder
 
 
-FAILS_IN = {
-    "two rates at stage 3": "self.engine.step()",
-    "stage 2 without load_universal": "self.engine.load_checkpoint(folder)",
-    "stage 3 without load_universal": "self.engine.load_checkpoint(folder)",
+FAILS_WITH = {
+    "two rates at stage 3": "lr=str",
+    "stage 2 without load_universal": "Missing key(s)",
+    "stage 3 without load_universal": "Missing key(s)",
 }
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in FAILS_IN])
+@pytest.mark.parametrize("case", [case for case in CASES if case not in FAILS_WITH])
 def test_the_third_step_is_that_of_a_run_that_never_stopped(runs, case):
     resumed = torch.load(runs / f"{case}.pt")
     assert isinstance(resumed, dict), resumed
@@ -40,9 +40,9 @@ def test_the_third_step_is_that_of_a_run_that_never_stopped(runs, case):
     assert resumed["lr"] == pytest.approx(0.01 / 4)
 
 
-@pytest.mark.parametrize("case", FAILS_IN)
+@pytest.mark.parametrize("case", FAILS_WITH)
 def test_a_run_that_would_go_on_wrongly_fails(runs, case):
-    assert FAILS_IN[case] in torch.load(runs / f"{case}.pt")
+    assert FAILS_WITH[case] in torch.load(runs / f"{case}.pt")
 
 
 def test_round_robin_gradients_which_universal_checkpoints_get_wrong(runs, tmp_path, capsys):

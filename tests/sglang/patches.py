@@ -144,6 +144,15 @@ def choose_gpu_kernels():
     torch.use_deterministic_algorithms(True)  # which fills new memory, so that what no loader writes is alike
 
 
+def marlin_for_fp8():
+    """As on GPUs before Ada."""
+    from sglang.srt.layers.quantization import fp8, marlin_utils_fp8
+
+    fp8.Fp8LinearMethod.use_marlin = property(lambda _: True, _nothing)
+    marlin_utils_fp8.gptq_marlin_repack = lambda perm, **others: marlin_repack(**others)
+    torch.cuda.get_device_properties = lambda *_: SimpleNamespace(multi_processor_count=1)
+
+
 def _without_a_runner(method, _, config):
     method.moe_runner_config = config
 

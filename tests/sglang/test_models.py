@@ -206,6 +206,13 @@ def test_a_quantized_server(serve, tmp_path, kind, scheme, options):
     assert check_updates(model, server, expected).plan.computes
 
 
+def test_block_fp8_that_is_repacked(serve, tmp_path):
+    model = saved_in_scheme("qwen3", tmp_path, "fp8")
+    server, expected = serve(patches.marlin_for_fp8, **QUANTIZED)
+    assert not any(digest.startswith("torch.float8") for digest in expected.values())
+    check_updates(model, server, expected)
+
+
 def test_gpt_oss_with_padded_experts_and_dummy_weights(serve, tmp_path):
     model = saved_twice("gpt_oss", tmp_path, partial(save_quantized, scheme="mxfp4"), **KINDS["gpt_oss"])
     backends = {"attention_backend": "triton", "moe_runner_backend": "marlin"}
@@ -242,6 +249,11 @@ def test_a_server_that_quantizes_as_it_loads_needs_memory_for_an_update(serve, t
     with pytest.raises(affinec.TransferError, match="MiB more before SGLang repacks them, and 0 MiB are free"):
         connect(model, server.url)
     free.write_text(str(1 << 30))
+    with connect(model, server.url) as sync, pytest.warns(RuntimeWarning, match="dropped"):
+        free.write_text("1000")
+        with pytest.raises(affinec.TransferError, match="0 MiB are free"):
+            sync.run()
+    free.write_text(str(1 << 30))
     check_updates(model, server, expected)
 
 
@@ -263,10 +275,9 @@ def test_a_draft_is_updated_if_the_trainer_has_its_weights(serve, tmp_path):
         patches.draft_without_kernels, **{f"speculative_{key}": x for key, x in speculation.items()}
     )
     without = {name: tensor for name, tensor in files.items() if ".layers.2." not in name}
-    for source, stale in ((without, {"draft"}), (files, set())):
-        with connect(
-            source, server.url, ignore=["*.2.embed_tokens.*", "*.shared_head.head.*"]
-        ) as sync:  # it shares these
+    shared = ["*.2.embed_tokens.*", "*.shared_head.head.*"]  # with the model
+    for source, ignore, stale in ((without, [], {"draft"}), (files, shared, set())):
+        with connect(source, server.url, ignore=ignore) as sync:
             sync.run()
         assert {name.partition(".")[0] for name in server.differing(expected)} == stale
 

@@ -84,7 +84,7 @@ def read_weights(opened: Opened, to: Preset | None, choices: Choices, memory: in
     weights = choose_kept(weights, choices, quantizes=bool(to.quantizes))
     to, stay_quantized = keep_forms(weights, to, choices.keep_dtype)
     target = preset_target(weights, to, choices.dtype)
-    check_quantized_target(target, to, stay_quantized)
+    check_quantized_target(target, to, stay_quantized, weights.config)
     check_read_values(weights.layout, target, weights.config, choices.allow_unscaled)
     if target.drops:
         held = {tensor.base for tensor in target.held_tensors().values()}

@@ -10,6 +10,7 @@ from affinec.checkpoint.decide.weights import Weights
 from affinec.errors import FormatError, option, some
 from affinec.ir.dtypes import DType
 from affinec.ir.layout import LayoutIR
+from affinec.layouts.dsl.config import config_value
 from affinec.layouts.presets.quantizing import following, leaving_alone, without_scheme
 from affinec.layouts.presets.specs import Config, Preset
 from affinec.quant.configs import ALL_KEYS, Settings, configured_method, settings_in, with_settings
@@ -130,7 +131,7 @@ def _refuse_parted_experts(weights: Weights, kept: set[str]) -> None:
         )
 
 
-def check_quantized_target(target: LayoutIR, to: Preset, stay_quantized: set[str]) -> None:
+def check_quantized_target(target: LayoutIR, to: Preset, stay_quantized: set[str], config: Config) -> None:
     if not to.quantizes:
         return
     if not quantized_in(target):
@@ -139,9 +140,19 @@ def check_quantized_target(target: LayoutIR, to: Preset, stay_quantized: set[str
         )
         message = f"there is nothing to quantize: no tensor is named as {like}"
         raise FormatError(message, help="write a spec with `quantize` and `scales`")
+    _refuse_unknown_experts(target, config)
     if unknown := sorted(stay_quantized & target.held_tensors().keys()):
         message = f"the checkpoint has {some(unknown)} quantized, and `{to.name}` knows no scales for them"
         raise FormatError(message, help=f"add {option('dtype', 'bf16')} to dequantize all, or write a spec")
+
+
+def _refuse_unknown_experts(target: LayoutIR, config: Config) -> None:
+    """Engines call the module `experts`, so they would not see that it is left alone, and would run with no scales."""
+    counts = [config_value(config, key) for key in ("num_local_experts", "num_experts", "n_routed_experts")]
+    stacks = (name for name, (_, shape) in target.forms.items() if len(shape) == 3 and shape[0] in counts)
+    if unknown := [name for name in stacks if ".experts." not in name and min(target.forms[name][1]) > 1]:
+        message = f"{some(unknown)} are stacked experts, under names for which affinec knows no quantized form"
+        raise FormatError(message, help="let the engine quantize the plain checkpoint, or write a spec")
 
 
 def config_for(weights: Weights, target: LayoutIR, original: Config) -> Weights:

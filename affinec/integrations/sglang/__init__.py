@@ -2,7 +2,7 @@
 
 on a trainer                connect.py
 in the tokenizer manager    scheduler.py
-in a worker                 model.py, with repacking.py and snapshot.py
+in a worker                 model.py, with repacking.py and held_values.py
 
 SGLang calls a worker's process a scheduler. Here that word is the sync's, for what admits a server's requests.
 """

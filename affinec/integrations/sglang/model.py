@@ -13,10 +13,9 @@ from torch.nn import Module
 from affinec.cluster import host
 from affinec.errors import TransferError
 from affinec.integrations.sglang import HANDLER
-from affinec.integrations.sglang.repacking import ModuleRecord, is_for_activation_order, records
-from affinec.integrations.sglang.snapshot import (
+from affinec.integrations.sglang.held_values import (
     Holder,
-    Mismatch,
+    UnlikeValue,
     is_plain_object,
     is_tensor,
     keeping_addresses,
@@ -24,6 +23,7 @@ from affinec.integrations.sglang.snapshot import (
     own_holders,
     put,
 )
+from affinec.integrations.sglang.repacking import ModuleRecord, is_for_activation_order, record_of
 from affinec.quant.recognise import is_calibrated
 from affinec.sync.engine import Coverage, Reloadable, WorkerEngine
 from affinec.sync.instalments import MOST_STAGED_BYTES
@@ -84,12 +84,12 @@ class _SglangSkeleton(SkeletonCopier):
     def __init__(self, model: Module) -> None:
         super().__init__(model)
         self._earlier = defaultdict[int, Holder](dict)  # by the id of a holder: what repacking has replaced in it
-        for record in filter(None, map(records.get, model.modules())):
+        for record in filter(None, map(record_of, model.modules())):
             for (number, key), (_, value) in record.replaced.items():
                 self._earlier[number].setdefault(key, value)
 
     def as_built(self, module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
-        return records[module].built if module in records else dict(module._parameters), {}
+        return record.built if (record := record_of(module)) else dict(module._parameters), {}
 
     def attribute(self, value: Any, owner: Module) -> Any:
         if is_plain_object(value) and id(vars(value)) in self._earlier:
@@ -128,19 +128,20 @@ class SglangModel(Reloadable):
         super().__init__(runner.model, runner.model_config.hf_text_config)
         self._updater, self._load_format = runner.weight_updater, runner.load_config.load_format
         self._device, self._dtype = device, runner.model_config.dtype
-        self._records = {name: records[each] for name, each in self.module.named_modules() if each in records}
-        self._repacked = {name: each for name, each in self._records.items() if each.is_watched}
-        self._spare_bytes = sum(each.spare_bytes() for each in self._repacked.values() if each.is_explained())
+        self._records = {name: record for name, each in self.module.named_modules() if (record := record_of(each))}
+        self._watched = {name: each for name, each in self._records.items() if each.is_watched}
+        self._spare_bytes = sum(each.spare_bytes() for each in self._watched.values() if each.has_known_forms())
         self.writes_in_place = self._spare_bytes <= MOST_STAGED_BYTES  # or that memory is taken only for an update
-        self._left_out: list[ModuleRecord] = []  # of the reload that is under way
+        self._skipped: list[ModuleRecord] = []  # of the reload that is under way
 
     def skeleton(self) -> Module:
         return _SglangSkeleton(self.module).skeleton()
 
-    def is_filled(self, weight: torch.Tensor, writes: Collection[Strided]) -> bool:
-        """Experts that come as one stack may be padded, and no loader writes that padding."""
+    def is_filled(self, name: str, weight: torch.Tensor, writes: Collection[Strided]) -> bool:
+        """gpt-oss's experts come as one stack, which SGLang may pad. No loader writes that padding."""
+        method = getattr(self.module.get_submodule(name.rpartition(".")[0]), "quant_method", None)
         is_stack = [(len(each.shape), each.shape[:1]) for each in writes] == [(weight.ndim, weight.shape[:1])]
-        return is_stack or super().is_filled(weight, writes)
+        return (is_stack and type(method).__name__ == "Mxfp4MoEMethod") or super().is_filled(name, weight, writes)
 
     def may_stay_unloaded(self, skeleton: Module, name: str, weight: torch.Tensor) -> bool:
         method = getattr(skeleton.get_submodule(name.rpartition(".")[0]), "quant_method", None)
@@ -161,15 +162,17 @@ class SglangModel(Reloadable):
         if not self._records or self._load_format == "flash_rl":
             return "its loader builds the model where affinec cannot see how it is repacked"
         for name, record in self._records.items():
-            if not record.is_explained():
-                return f"something other than SGLang's repacking has changed the parameters of `{name}`"
-        return self._updater.load_rejection("a sync") or self._why_not_opened(coverage) or self._lack_of_memory()
+            if not record.has_known_forms():
+                return f"`{name}` has changed since its repacking, as in a failed update of SGLang's: restart it"
+        if any(getattr(module, "w_kc_qrep", None) is not None for module in self.module.modules()):
+            return "it has gathered copies of weights, which would be stale: start it with --no-dcp-replicate-q-proj"
+        return self._updater.load_rejection("a sync") or self._why_not_unpacked(coverage) or self.lack_of_memory()
 
-    def _why_not_opened(self, coverage: Coverage) -> str:
+    def _why_not_unpacked(self, coverage: Coverage) -> str:
         users = Counter[int]()  # modules, by memory
         for module in self.module.modules():
             users.update({memory_of(x) for holder in own_holders(module) for x in holder.values() if is_tensor(x)})
-        for name, record in self._repacked.items():
+        for name, record in self._watched.items():
             if any(users[memory_of(each)] > 1 for each in record.lenders()):
                 return f"SGLang has repacked `{name}`, and another module shares the result, as with LoRA"
             if record.reshaped() and not coverage.is_known:
@@ -179,7 +182,7 @@ class SglangModel(Reloadable):
                 return f"`{name}.{left_out[0]}` can only be left out with all of its module, which SGLang has repacked"
         return ""
 
-    def _lack_of_memory(self) -> str:
+    def lack_of_memory(self) -> str:
         if self.writes_in_place or self._spare_bytes <= (free := _free_bytes(self._device)):
             return ""
         return (
@@ -194,26 +197,29 @@ class SglangModel(Reloadable):
 
     def weights(self) -> dict[str, torch.Tensor]:
         weights = super().weights()
-        for prefix, record in self._repacked.items():
+        for prefix, record in self._watched.items():
             weights |= {f"{prefix}.{name}": each for name, each in record.reshaped_memory(self._device, True).items()}
         return weights
 
     def start_reload(self, coverage: Coverage) -> None:
         self.module._weights_invalid_error = MIXED  # SGLang raises it in place of a forward pass, until the end
         _discard_halves(self.module)
-        self._left_out, memory = [], {}
-        for name, record in self._repacked.items():
-            if self._is_left_out(name, coverage):
-                self._left_out.append(record)
+        self._skipped, memory = [], {}
+        for name, record in self._watched.items():
+            if self._is_skipped(name, coverage):
+                self._skipped.append(record)
             else:
                 memory[name] = record.reshaped_memory(self._device, self.writes_in_place)
                 record.remember()
         for name in memory:
-            self._repacked[name].open(memory[name], _among(coverage.unfilled, name, self._repacked[name]))
+            self._watched[name].open(memory[name], _among(coverage.unfilled, name, self._watched[name]))
 
-    def _is_left_out(self, name: str, coverage: Coverage) -> bool:
-        """Beside the frozen modules, one with only optional scales keeps them if they are sure to be its files'."""
-        record = self._repacked[name]
+    def _is_skipped(self, name: str, coverage: Coverage) -> bool:
+        """A reload skips a frozen module, and one that has only scales that it does not write, as of a KV cache.
+
+        Unless those may not be the files' any more: they then get their first values again.
+        """
+        record = self._watched[name]
         if _among(coverage.written, name, record):
             return False
         is_optional = bool(record.built) and _among(coverage.unfilled, name, record) == list(record.built)
@@ -229,19 +235,19 @@ class SglangModel(Reloadable):
         from sglang.srt.model_loader.utils import set_default_torch_dtype
 
         try:
-            for record in self._left_out:
+            for record in self._skipped:
                 record.hide()
             with set_default_torch_dtype(self._dtype):
                 self._derive()
                 if fault := self._updater.end_weight_update(run_post_load=False):
                     raise TransferError(fault)
-            if skipped := [name for name, record in self._repacked.items() if record.is_open]:
+            if skipped := [name for name, record in self._watched.items() if record.is_open]:
                 self.module._weights_invalid_error = MIXED
                 raise TransferError(f"SGLang has not repacked `{skipped[0]}` again")
-        except Mismatch as error:
-            name = next(name for name, record in self._repacked.items() if record.is_open and not record.next_repacking)
+        except UnlikeValue as error:
+            name = next(name for name, record in self._watched.items() if record.is_open and not record.next_repacking)
             message = f"SGLang's repacking now gives `{name}` another `{error}`, which a CUDA graph may have captured"
-            raise TransferError(message, help="start the server from a checkpoint of the trainer's weights") from None
+            raise TransferError(message, help="restart the server, from a checkpoint of the model") from None
         finally:
             self.abort_reload()
 
@@ -252,13 +258,13 @@ class SglangModel(Reloadable):
                 with self._updater.weight_scope(), keeping_addresses(self.module):
                     self.module.post_load_weights()
         except RuntimeError as error:
-            if self._left_out and "meta" in str(error).lower():
+            if self._skipped and "meta" in str(error).lower():
                 message = "the model derives tensors from a frozen module, which SGLang has repacked"
                 raise TransferError(message, help="do not ignore it") from error
             raise
 
     def abort_reload(self) -> None:
-        for record in self._repacked.values():
+        for record in self._watched.values():
             record.close()
 
 
@@ -272,7 +278,8 @@ class SglangWorker(WorkerEngine):
         self._config, kind = runners[0].model_config, runners[0].device
         device = torch.device(kind if kind == "cpu" else f"{kind}:{runners[0].gpu_id}")
         rank, size = parallel.pp_rank * parallel.tp_size + parallel.tp_rank, parallel.pp_size * parallel.tp_size
-        super().__init__([SglangModel(each, device) for each in runners], device, (0, rank), size)
+        self._models = [SglangModel(each, device) for each in runners]
+        super().__init__(self._models, device, (0, rank), size)
         self.takes_turns = parallel.pp_size > 1
         self.is_tested = sglang.__version__.startswith("1.0.")
 
@@ -287,6 +294,9 @@ class SglangWorker(WorkerEngine):
         if not scheduler.is_fully_idle(ignore_waiting=scheduler.pause_state.paused):
             help = 'pause it with mode "retract", not "in_place"'
             raise TransferError("requests hold its KV cache, which would be stale after an update", help=help)
+        for model in self._models:  # there may have been more when the trainer connected
+            if lack := model.lack_of_memory():
+                raise TransferError(lack)
 
     def end_update(self, version: str) -> None:
         if not self._manager.scheduler.flush_cache(empty_cache=False):

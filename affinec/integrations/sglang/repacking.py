@@ -9,16 +9,16 @@ the results are copied into the tensors that it served with.
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 import torch
 from torch.nn import Module
 
 from affinec.geometry.columns import ceildiv
-from affinec.integrations.sglang.snapshot import (
+from affinec.integrations.sglang.held_values import (
+    HeldValues,
     Holder,
     Slot,
-    Snapshot,
     is_plain_object,
     is_tensor,
     memory_of,
@@ -30,13 +30,21 @@ from affinec.sync.skeleton import without_memory
 _REPACK = "process_weights_after_loading"
 _ALIGNMENT = 256
 
-records: WeakKeyDictionary[Module, "ModuleRecord"] = WeakKeyDictionary()
+_RECORD = "affinec_record"
+"""It is kept on its module, since it refers to that and must go when that does."""
+
+_DEEPEST_HOLDER = 4
+"""Such as a method, its scheme, that one's kernel, and the kernel's config."""
+
+
+def record_of(module: Module) -> "ModuleRecord | None":
+    return vars(module).get(_RECORD)
 
 
 def around_building(original: Any, *args: Any, **kwargs: Any) -> Module:
     model = original(*args, **kwargs)
     for module in model.modules():
-        records[module] = ModuleRecord(module)
+        vars(module)[_RECORD] = ModuleRecord(module)
         method = getattr(module, "quant_method", None)
         if hasattr(method, _REPACK) and _REPACK not in vars(method):  # modules may share one
             vars(method)[_REPACK] = partial(_around_repacking, getattr(method, _REPACK))
@@ -44,7 +52,7 @@ def around_building(original: Any, *args: Any, **kwargs: Any) -> Module:
 
 
 def _around_repacking(original: Callable[[Module], None], layer: Module) -> None:
-    record = records.get(layer)
+    record = record_of(layer)
     if record and (step := record.next_repacking):
         record.next_repacking = None
         step(partial(original, layer))
@@ -72,7 +80,7 @@ def _holders_around(module: Module) -> Iterator[Holder]:
         {id(module._parameters)},
         [vars(module), getattr(getattr(module, "quant_method", None), "__dict__", {})],
     )
-    for _ in range(4):
+    for _ in range(_DEEPEST_HOLDER):
         holders = [each for number, each in {id(each): each for each in holders}.items() if number not in seen]
         seen.update(map(id, holders))
         yield from holders
@@ -102,27 +110,27 @@ class ModuleRecord:
         self.next_repacking: Callable[[Callable[[], None]], None] | None = self._watch
         # What the first repacking has shown
         self._loaded: dict[str, tuple[torch.Tensor, ref[torch.Tensor]]] = {}  # before it: with no memory, and itself
-        self._forms_left = _forms(self.built)
+        self._repacked_forms = _forms(self.built)
         self._added = set[str]()  # parameters
         self.replaced: dict[Slot, tuple[Holder, Any]] = {}  # all else that it has changed, with the earlier value
         self.is_watched = False
         # For reloads
         self._spare: dict[str, torch.Tensor] = {}
-        self._served: Snapshot | None = None  # while it is open
+        self._served: HeldValues | None = None  # while it is open
 
     def _watch(self, repack: Callable[[], None]) -> None:
         parameters: Holder = self._module._parameters
         self.is_watched = _forms(self.built).items() <= _forms(parameters).items()
         self._loaded = {name: (without_memory(parameters[name]), ref(parameters[name])) for name in _forms(parameters)}
-        names, before = set(parameters), Snapshot(_holders_around(self._module))
+        names, before = set(parameters), HeldValues(_holders_around(self._module))
         repack()
         self.replaced = {slot: (before.holders[slot[0]], before.then(slot)) for slot in before.changed()}
         self._added = parameters.keys() - names
-        self._forms_left = _forms(parameters if self.is_watched else self.built)
+        self._repacked_forms = _forms(parameters if self.is_watched else self.built)
 
-    def is_explained(self) -> bool:
+    def has_known_forms(self) -> bool:
         """Whether nothing but the repacking that it has watched has changed the form of a parameter."""
-        return self.is_open or self._forms_left.items() <= _forms(self._module._parameters).items()
+        return self.is_open or self._repacked_forms.items() <= _forms(self._module._parameters).items()
 
     def reshaped(self) -> dict[str, torch.Tensor]:
         """The parameters that it no longer has in the form that they were built with."""
@@ -138,7 +146,7 @@ class ModuleRecord:
         parameters: Holder = self._module._parameters
         reshaped = self.reshaped()
         in_use = {memory_of(parameters[name]) for name in _forms(self.built) if name not in reshaped}
-        repacked = {memory_of(parameters[name]): parameters[name] for name in self._forms_left if reshaped}
+        repacked = {memory_of(parameters[name]): parameters[name] for name in self._repacked_forms if reshaped}
         return [each for memory, each in repacked.items() if memory not in in_use and 0 < each.nbytes == _span(each)]
 
     def _borrowed(self) -> dict[str, torch.Tensor | None]:
@@ -188,17 +196,18 @@ class ModuleRecord:
     def hide(self) -> None:
         """For a module that a reload leaves out. What would read a reshaped parameter by its old form then fails."""
         reshaped = self.reshaped()
-        self._served = Snapshot([self._module._parameters])
+        self._served = HeldValues([self._module._parameters])
         self._module._parameters.update(reshaped)  # type: ignore[arg-type]
         self.next_repacking = lambda _: self.close()
 
     def remember(self) -> None:
         """Comes before any module is opened, since they may share a method or a parameter."""
-        self._served = Snapshot([*own_holders(self._module), *(holder for holder, _ in self.replaced.values())])
+        self._served = HeldValues([*own_holders(self._module), *(holder for holder, _ in self.replaced.values())])
 
     def _undo(self) -> None:
         for name in (*self._added, *self._aliases):  # a loader knows a parameter by its first name
             self._module._parameters.pop(name, None)
+        self._module._parameters.update({name: None for name, built in self.built.items() if built is None})
         for (_, key), (holder, value) in self.replaced.items():
             put(holder, key, value)
 
@@ -211,7 +220,7 @@ class ModuleRecord:
         parameters: Holder = self._module._parameters
         for name in borrowing:  # a repacking may resize a parameter, or keep it
             parameters[name].data = parameters[name].data.clone()
-        before = Snapshot(self._served.holders.values())
+        before = HeldValues(self._served.holders.values())
         repack()
         self._served.absorb(self._undone() | before.changed())
         self._served = None

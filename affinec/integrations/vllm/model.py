@@ -95,7 +95,7 @@ class VllmModel(Reloadable):
     def skeleton(self) -> Module:
         return _VllmSkeleton(self.module).skeleton()
 
-    def is_filled(self, weight: torch.Tensor, writes: Collection[Strided]) -> bool:
+    def is_filled(self, name: str, weight: torch.Tensor, writes: Collection[Strided]) -> bool:
         """Loaders fill padding with constants, which counts as written, or they declare it."""
         written = Counter[int]()  # bytes, by the index on the first axis at which the writes start
         row = weight.nbytes // len(weight) if weight.ndim and weight.numel() else math.inf

@@ -18,7 +18,7 @@ Slot = tuple[int, Any]
 """The id of a holder, and a key in it."""
 
 
-class Mismatch(Exception):
+class UnlikeValue(Exception):
     """A new value cannot take the place of the old one. It has the key."""
 
 
@@ -49,11 +49,15 @@ def _place(tensor: torch.Tensor) -> object:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def _tensor_keys(holder: Holder) -> set[Any]:
+    return {key for key, value in holder.items() if is_tensor(value)}
+
+
 def _identities(holder: Holder) -> dict[Any, int]:
     return {key: id(value) for key, value in holder.items()}
 
 
-class Snapshot:
+class HeldValues:
     """What some holders have, and the memory and the attributes of each tensor in them. It copies no values."""
 
     def __init__(self, holders: Iterable[Holder]) -> None:
@@ -88,7 +92,7 @@ class Snapshot:
                 old.data, old.__dict__ = self._tensors[id(old)][0], dict(self._tensors[id(old)][1])
 
     def absorb(self, slots: Collection[Slot]) -> None:
-        """Restores them, and gives their tensors the values of those that are there now. A mismatch changes nothing."""
+        """Restores them, and gives their tensors the values of those now there. An `UnlikeValue` changes nothing."""
         pairs = [pair for slot in slots for pair in self._pairs(slot[1], self.then(slot), self.now(slot), set())]
         pairs = [(old, new) for old, new in pairs if _place(old) != _place(new)]
         overwritten = {memory_of(old) for old, _ in pairs}
@@ -102,14 +106,14 @@ class Snapshot:
         """The tensors in two values that are equal in all else."""
         if is_tensor(old) and is_tensor(new):
             data, attributes = self._tensors.get(id(old)) or (old.data, vars(old))
-            if (data.shape, data.dtype) != (new.shape, new.dtype):
-                raise Mismatch(key)
+            if (data.shape, data.dtype, _tensor_keys(attributes)) != (new.shape, new.dtype, _tensor_keys(vars(new))):
+                raise UnlikeValue(key)
             yield data, new.data
             inner = [(value, vars(new).get(name, value)) for name, value in attributes.items()]
         elif old is new or id(old) in seen:
             return
         elif type(old) is not type(new):
-            raise Mismatch(key)
+            raise UnlikeValue(key)
         elif isinstance(old, list | tuple) and len(old) == len(new):
             inner = list(zip(old, new, strict=True))
         elif isinstance(old, dict) and old.keys() == new.keys():
@@ -117,7 +121,7 @@ class Snapshot:
         elif is_plain_object(old):
             inner = [(vars(old), vars(new))]
         elif isinstance(old, list | tuple | dict) or old != new:
-            raise Mismatch(key)
+            raise UnlikeValue(key)
         else:
             return
         for pair in inner:
@@ -128,8 +132,8 @@ class Snapshot:
 @contextlib.contextmanager
 def keeping_addresses(model: Module) -> Iterator[None]:
     """A tensor that is replaced inside by one of its shape and dtype stays instead, and gets that one's values."""
-    snapshot = Snapshot(holder for module in model.modules() for holder in own_holders(module))
+    before = HeldValues(holder for module in model.modules() for holder in own_holders(module))
     yield
-    for slot in snapshot.changed():
-        with contextlib.suppress(Mismatch):
-            snapshot.absorb([slot])
+    for slot in before.changed():
+        with contextlib.suppress(UnlikeValue):
+            before.absorb([slot])
