@@ -40,8 +40,8 @@ def within_memory(what: str) -> Iterator[None]:
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Set-up makes several objects for each tensor and frees few. Python would search them all again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
+    if enabled := gc.isenabled():  # or another thread may have paused it, and may resume it at any moment
+        gc.disable()
     try:
         yield
     finally:

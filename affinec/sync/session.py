@@ -179,6 +179,7 @@ class WorkerSession:
             "host": host.host_identity().partition("/")[0],
         }
 
+    @collector_paused()
     def facts(self) -> str:
         return pack(self._engine.origin().facts())
 

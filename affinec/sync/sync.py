@@ -29,6 +29,7 @@ from affinec.cluster.rendezvous import meet
 from affinec.cluster.threads import in_thread
 from affinec.cluster.torch_private import store_host
 from affinec.errors import AffinecError, TransferError, expect
+from affinec.geometry.meter import collector_paused
 from affinec.layouts.dtensor.adapted import without_adapters
 from affinec.runtime.bind.buffers import Side
 from affinec.runtime.handle import Handle
@@ -75,6 +76,7 @@ class Sync:
     _trainer: Trainer
     _director: Director  # on the first trainer only
 
+    @collector_paused()
     def __init__(
         self,
         describe: Callable[[Control], TrainerWeights],
