@@ -188,9 +188,10 @@ class OptimizerLoad:
         for name, (_, scalars, roles) in saved.items():
             if (found := {*scalars, *roles}) and found != wanted:
                 raise self._mismatch(f"it keeps {sorted(wanted)} of `{name}`, and that kept {sorted(found)}")
-        # These keep the same state, and only Adam and AdamW have that setting.
+        # Adam, AdamW and RAdam keep the same state, but RAdam has no setting `amsgrad`.
         if isinstance(self._optimizer, Adam | RAdam) and ("amsgrad" in own) != ("amsgrad" in settings):
-            raise self._mismatch("only one of the two is Adam or AdamW")
+            was = "Adam or AdamW" if "amsgrad" in settings else "neither Adam nor AdamW"
+            raise self._mismatch(f"it is {type(self._optimizer).__name__}, and that was {was}")
         return settings
 
     def _keys_of_state(self, parameter: torch.Tensor, settings: Settings) -> set[str]:

@@ -109,7 +109,8 @@ class Search:
         last = [step for step in steps if set(steps).isdisjoint(_steps_after(step, folder))]
         # Under a name of its own, a file may be no model.
         if newer := [step for step in last if has_own_name(own.name) or not _is_result_after(folder, step)]:
-            raise choices_error(f"{folder} has weights of its own, and others that may be newer", [own, *newer])
+            choices = newer if Universal.detect(folder) else [own, *newer]  # no one file stands for that
+            raise choices_error(f"{folder} has weights of its own, and others that may be newer", choices)
         self.passed_over[own.name] = [step.name for step in steps]
 
     def _is_checkpoint(self, folder: Path) -> bool:

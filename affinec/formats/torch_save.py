@@ -1,6 +1,7 @@
 """A state dict in a file of `torch.save`: `pytorch_model.bin`, its parts and their index, or any file by its name."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -47,11 +48,16 @@ def _key_text(key: Any) -> str:
 
 
 def _refuse_part_of_a_step(archive: Archive) -> None:
-    """DeepSpeed's model states lack the trained weights at stage 3, and in a universal checkpoint."""
+    """DeepSpeed's model states lack the trained weights at stage 3, and in a universal checkpoint.
+
+    It goes by shapes, since a wrapper may give a parameter another name in the state dict.
+    """
     match archive.value:
         case {"module": dict() as module, "param_shapes": [dict(), *_] as groups}:
-            trained = (text_of(name) for group in groups for name, shape in group.items() if 0 not in shape_of(shape))
-            if absent := [name for name in trained if name not in module or not archive.tensor(module[name]).numel]:
+            trained = {text_of(name): shape_of(shape) for group in groups for name, shape in group.items()}
+            held = Counter(archive.tensor(each).shape for each in module.values() if is_tensor(each))
+            lacking = Counter(trained.values()) - held
+            if absent := [name for name, shape in trained.items() if shape in lacking and 0 not in shape]:
                 message = f"{archive.file.path} is one file of a DeepSpeed checkpoint, and lacks {some(absent)}"
                 raise FormatError(message, help="give its folder, with no other step in it")
 

@@ -171,6 +171,12 @@ def test_refusals_of_convert(tmp_path, tensors, settings, options, words):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_table_with_a_row_for_each_expert_is_not_taken_for_experts(tmp_path):
+    table = {"vision_tower.pos_emb.weight": torch.ones(2, 2, 8)}
+    (files,), _ = converted(saved(tmp_path / "in", PLAIN | table, CONFIG), "out", quantize="fp8", allow_mismatch=True)
+    assert_same(files, QUANTIZED | table)
+
+
 def test_an_fp8_config_gives_a_spec_that_quantizes():
     text = spec_text(CONFIG | {"quantization_config": FP8}, Preset.parse("fsdp"), Preset.parse("vllm:tp=2"))
     spec = affinec.parse(text)

@@ -182,6 +182,9 @@ def test_zero_needs_the_files_of_exactly_one_run(tmp_path, converted, stage):
         file.unlink()
     assert "has no `*_optim_states.pt`" in converted(folder)
     if stage == 2:  # as the error advises
+        states = torch.load(file := folder / "mp_rank_00_model_states.pt")
+        wrapped = {f"_checkpoint_wrapped_module.{name}": shape for name, shape in states["param_shapes"][0].items()}
+        torch.save(states | {"param_shapes": [wrapped]}, file)
         assert_equal(converted(folder / "mp_rank_00_model_states.pt"), {n: t.bfloat16() for n, t in TENSORS.items()})
     else:
         assert "is one file of a DeepSpeed checkpoint" in converted(

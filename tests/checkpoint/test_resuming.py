@@ -289,7 +289,7 @@ def test_adafactor_is_refused_by_name(tmp_path):
     ("make_optimizer", "message"),
     [
         (lambda model: torch.optim.AdamW(model.parameters()), "in one group, and they had another `weight_decay`"),
-        (lambda model: two_groups(model, torch.optim.RAdam), "only one of the two is Adam"),
+        (lambda model: two_groups(model, torch.optim.RAdam), "it is RAdam, and that was Adam or AdamW"),
         (lambda model: two_groups(model, torch.optim.SGD, momentum=0.9), r"it keeps \['momentum_buffer'\]"),
         (lambda model: two_groups(model, torch.optim.Adamax), "exp_inf"),
         (lambda model: two_groups(model.model.layers), "it lacks `model.embed_tokens.weight`"),
@@ -361,6 +361,17 @@ def test_force_leaves_nothing_of_the_earlier_run(tmp_path, experts, old, new):
         for f in (tmp_path / "out", tmp_path / "fresh")
     )
     assert out == fresh
+
+
+def test_a_later_step_in_a_universal_checkpoint_is_neither_deleted_nor_passed_over(tmp_path, experts):
+    affinec.convert(experts[0], tmp_path / "out", "deepspeed", optimizer=True)
+    (tmp_path / "out/latest").unlink()
+    save_zero(tmp_path / "out/latest", {"w": torch.ones(4)}, stage=2)
+    with pytest.raises(AffinecError, match=r"has folders of its own.*`latest`"):
+        affinec.convert(experts[0], tmp_path / "out", "deepspeed", optimizer=True, force=True)
+    with pytest.raises(FormatError, match="may be newer") as error:
+        open_checkpoint(tmp_path / "out")
+    assert error.value.help == f"give one of these as the input: {tmp_path / 'out/latest'}"
 
 
 def test_force_keeps_a_folder_of_the_user_s_that_is_called_zero(tmp_path, experts):

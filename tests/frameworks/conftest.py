@@ -1,3 +1,3 @@
 """Tests against real frameworks. `make test-frameworks` installs those and runs this folder."""
 
-from tests.layouts.presets.conftest import one_thread, saved, smollm2  # noqa: F401 (fixtures)
+from tests.layouts.presets.conftest import saved, smollm2  # noqa: F401 (fixtures)

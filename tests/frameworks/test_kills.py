@@ -142,10 +142,12 @@ def trial(rng, servers, first, timeout):
 
 
 def trial_in_time(rng, servers, first):
+    """Also returns whether it took a second attempt."""
     same_draws = copy.copy(rng)
-    done = trial(rng, servers, first, TIMEOUT) or trial(same_draws, servers, first + 5_000, PATIENT_TIMEOUT)
+    at_once = trial(rng, servers, first, TIMEOUT)
+    done = at_once or trial(same_draws, servers, first + 5_000, PATIENT_TIMEOUT)
     assert done, f"a healthy server was dropped after {PATIENT_TIMEOUT} s"
-    return done
+    return done, not at_once
 
 
 def trials(seed, count):
@@ -167,7 +169,8 @@ def test_no_server_answers_from_mixed_weights_and_none_with_whole_ones_stays_pau
     lanes = [subprocess.Popen([*command, str(seed)], cwd=root, stdout=subprocess.PIPE) for seed in range(4)]
     outputs = [lane.communicate()[0] for lane in lanes]
     assert [lane.returncode for lane in lanes] == [0] * 4
-    done = [each for output in outputs for each in json.loads(output.splitlines()[-1])]
+    done, repeated = zip(*(each for output in outputs for each in json.loads(output.splitlines()[-1])), strict=True)
+    assert sum(repeated) <= 15, "a busy machine does not explain so many losses of a healthy server"
     print(collections.Counter((victim, prefetch, all(whole)) for victim, _, _, prefetch, *whole in done))
     assert len(done) == 100 and len({tuple(each[:2]) for each in done}) == 6
     assert len({tuple(each[2:4]) for each in done}) == 4 and {all(each[4:]) for each in done} == {True, False}

@@ -149,8 +149,11 @@ def check_quantized_target(target: LayoutIR, to: Preset, stay_quantized: set[str
 def _refuse_unknown_experts(target: LayoutIR, config: Config) -> None:
     """Engines call the module `experts`, so they would not see that it is left alone, and would run with no scales."""
     counts = [config_value(config, key) for key in ("num_local_experts", "num_experts", "n_routed_experts")]
-    stacks = (name for name, (_, shape) in target.forms.items() if len(shape) == 3 and shape[0] in counts)
-    if unknown := [name for name in stacks if ".experts." not in name and min(target.forms[name][1]) > 1]:
+    stacks = {
+        name for name, (_, shape) in target.forms.items() if len(shape) == 3 and shape[0] in counts and 1 not in shape
+    }
+    in_layers = (name for name in stacks if ".layers." in name and ".experts." not in name)
+    if unknown := sorted(set(in_layers) - quantized_in(target).keys()):
         message = f"{some(unknown)} are stacked experts, under names for which affinec knows no quantized form"
         raise FormatError(message, help="let the engine quantize the plain checkpoint, or write a spec")
 

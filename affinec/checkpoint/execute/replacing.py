@@ -56,11 +56,11 @@ def _own_weights(folder: Path) -> set[str]:
 def refuse_leftovers(folder: Path, new: Collection[str], shown: Path) -> None:
     """Refuses a folder in which other weights, or steps of a run, would stay beside the new files."""
     force = option("force", True)
-    names = sorted(set(os.listdir(folder)) - {Path(name).parts[0] for name in new})
-    folders = [name for name in names if (folder / name).is_dir() and name != ".cache"]
+    names = set(os.listdir(folder)) - {Path(name).parts[0] for name in new if Path(name).parent.name}
+    folders = [name for name in sorted(names) if (folder / name).is_dir() and name != ".cache"]
     if folders := [name for name in folders if not is_side_folder(name, (folder / CONFIG).is_file())]:
         message = f"{shown} exists and has folders of its own; even {force} does not replace it: {some(folders)}"
         raise TransferError(message, help="remove it yourself, or write the output somewhere else")
-    if strays := sorted(set(filter(_LOADED.fullmatch, names)) - _own_weights(folder)):
+    if strays := sorted(set(filter(_LOADED.fullmatch, names.difference(new))) - _own_weights(folder)):
         message = f"{shown} has weights that {force} does not delete, and that could pass for the new ones"
         raise TransferError(f"{message}: {some(strays)}", help="move them, or write the output somewhere else")

@@ -1,18 +1,8 @@
 import functools
 
 import pytest
-import torch
 
 from tests.layouts.presets import zoo
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    """torch's threads spin while they wait, which is slow beside other tests."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")
