@@ -182,7 +182,7 @@ def test_padded_experts_must_all_get_as_much():
     weight = torch.empty(3, 8, 4, device="meta")
     weight.fill_on_reload = True
     writes = [Strided(32 * expert + 16 * half, (3, 4), (4, 1), weight.dtype) for expert in range(3) for half in (0, 1)]
-    fills = partial(VllmModel.is_filled, None, weight)
+    fills = partial(VllmModel.is_filled, None, "w13_weight", weight)
     assert fills(writes) and fills([Strided(0, (3, 6, 4), (32, 4, 1), weight.dtype)])
     assert not any(map(fills, (writes[1:], writes[2:], [])))
 
