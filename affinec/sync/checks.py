@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from affinec.errors import InvalidMapError, first_few, some
 from affinec.ir.dtypes import FLOAT_BITS
@@ -14,6 +14,8 @@ from affinec.model.config_differences import differences
 from affinec.sync.needs import ModelFacts, Needs, Refusal, names_weight
 
 _SAME_MODEL = "serve the model that is trained, and give the sync all of its weights"
+
+_ONLY_IN_TRAINING = ". If generating does not need them, as with a value head, name them in ignore="
 
 _UNUSED_IN_ITS_FILES = (
     "the engine passes over the same in its own files, so use one that supports this model. "
@@ -56,11 +58,15 @@ def check_tensors(server: str, facts: ModelFacts, tensors: Mapping[str, Tensor],
             skipped.append(name)
     if layers := _surplus_layers(skipped, tensors):
         raise _another_model(server, f"it has fewer layers, and no place for {some(layers)}")
-    if lacking := _lacking_in_served_layers(skipped, tensors, facts):
+    # Those that the server's files have too are of its model, and it computes without them when it loads those.
+    foreign = [name for name in skipped if name not in facts.shapes and tensors[name].dtype in FLOAT_BITS]
+    if lacking := _in_layers_of(tensors.keys() - set(skipped), foreign):
         raise _another_model(server, f"it has no place for {some(lacking)}")
     if lacking := _lacking_in_served_modules(skipped, tensors):
         help = _UNUSED_IN_ITS_FILES if all(name in facts.shapes for name in lacking) else _SAME_MODEL
         raise _another_model(server, f"it has no place for {some(lacking)}", help)
+    if lacking := [name for name in foreign if not _LAYER.match(name)]:
+        raise _another_model(server, f"it has no place for {some(lacking)}", _SAME_MODEL + _ONLY_IN_TRAINING)
     notes = [f"the loader of {server} skips {some(skipped)}"] if skipped else []
     return notes + [f"{server} {note}" for note in dict.fromkeys(needs.note for needs in workers) if note]
 
@@ -127,11 +133,10 @@ def _surplus_layers(skipped: Sequence[str], tensors: Mapping[str, Tensor]) -> li
     return [layer for layer in dict.fromkeys(layer_of.values()) if layer not in accounted_for]
 
 
-def _lacking_in_served_layers(skipped: Sequence[str], tensors: Mapping[str, Tensor], facts: ModelFacts) -> list[str]:
-    """Such as a norm that only the trainer's layers have. Those that the server's files have too are of its model."""
-    served = {found[0] for name in tensors.keys() - set(skipped) if (found := _LAYER.match(name))}
-    within = (name for name in skipped if (found := _LAYER.match(name)) and found[0] in served)
-    return [name for name in within if name not in facts.shapes and tensors[name].dtype in FLOAT_BITS]
+def _in_layers_of(served: Iterable[str], names: Sequence[str]) -> list[str]:
+    """Those of the `names` that share a layer with a served tensor, such as a norm that only the trainer's has."""
+    layers = {found[0] for name in served if (found := _LAYER.match(name))}
+    return [name for name in names if (found := _LAYER.match(name)) and found[0] in layers]
 
 
 def _lacking_in_served_modules(skipped: Sequence[str], tensors: Mapping[str, Tensor]) -> list[str]:

@@ -96,9 +96,14 @@ def test_the_cures_work(serve, weights):
     torch.testing.assert_close(server.weights(), weights)
 
 
-def test_tensors_that_the_loader_skips_are_named(serve, weights):
+def test_a_skipped_module_is_named_if_the_servers_files_have_it_and_else_refused(serve, weights):
+    weights = weights | {"draft.weight": torch.ones(2)}
     with pytest.warns(RuntimeWarning, match="skips `draft.weight`"):
-        affinec.connect_vllm(weights | {"draft.weight": torch.ones(2)}, serve().url).close()
+        affinec.connect_vllm(weights, serve(files=SHAPES | {"draft.weight": (2,)}).url).close()
+    for server in (serve(files=SHAPES), serve()):
+        text = refusal(weights, server)
+        assert "has no place for `draft.weight`" in text and "name them in ignore=" in text
+        affinec.connect_vllm(weights, server.url, ignore=["draft.*"]).close()
 
 
 def test_a_further_layer_is_refused_unless_it_predicts_further_tokens(serve, weights):
