@@ -143,7 +143,7 @@ class Tiling:
 
     def __init__(self, dtype: DType, shape: Shape, boxes: Sequence[Box]) -> None:
         self.dtype, self.shape, self.boxes, self.nbytes = dtype, shape, boxes, math.prod(shape) * dtype.size
-        origin, extent = (ints(side) for side in zip(*boxes, strict=True))
+        self.origin, self.extent = origin, extent = [ints(side) for side in zip(*boxes, strict=True)]
         steps = dense_strides(ints([shape]))[0] * dtype.size
         self._start, self._stop = origin @ steps, (origin + extent - 1) @ steps + dtype.size  # in the tensor's bytes
         self._has_runs = bool((self._stop - self._start == extent.prod(axis=1) * dtype.size).all())
@@ -218,9 +218,9 @@ class ChunkedTensors:
         if (key := (dtype, shape, *boxes)) not in self._tilings:
             for box in boxes:
                 _check_inside(*box, shape)
-            origin, extent = (ints(side) for side in zip(*boxes, strict=True))
-            self._check_tiling(origin, extent, shape)
-            self._tilings[key] = Tiling(dtype, shape, sorted(boxes))
+            tiling = Tiling(dtype, shape, sorted(boxes))
+            self._check_tiling(tiling.origin, tiling.extent, shape)
+            self._tilings[key] = tiling
         return self._tilings[key]
 
     def add_unopened(self, tiling: Tiling, open: Callable[[Box], SavedTensor]) -> int:

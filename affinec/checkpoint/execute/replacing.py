@@ -56,7 +56,8 @@ def _own_weights(folder: Path) -> set[str]:
 def refuse_leftovers(folder: Path, new: Collection[str], shown: Path) -> None:
     """Refuses a folder in which other weights, or steps of a run, would stay beside the new files."""
     force = option("force", True)
-    names = set(os.listdir(folder)) - {Path(name).parts[0] for name in new if Path(name).parent.name}
+    new_folders = {Path(name).parts[0] for name in new if len(Path(name).parts) > 1}
+    names = set(os.listdir(folder)) - new_folders
     folders = [name for name in sorted(names) if (folder / name).is_dir() and name != ".cache"]
     if folders := [name for name in folders if not is_side_folder(name, (folder / CONFIG).is_file())]:
         message = f"{shown} exists and has folders of its own; even {force} does not replace it: {some(folders)}"

@@ -118,6 +118,10 @@ def _free_bytes(device: torch.device) -> int:
     return torch.accelerator.get_memory_info(device)[0] + cached
 
 
+def _method_of(model: Module, weight: str) -> Any:
+    return getattr(model.get_submodule(weight.rpartition(".")[0]), "quant_method", None)
+
+
 def _among(names: Collection[str], prefix: str, record: ModuleRecord) -> list[str]:
     """The parameters of one module that have one of these full names."""
     return [name for name in record.built if f"{prefix}.{name}" in names]
@@ -139,12 +143,13 @@ class SglangModel(Reloadable):
 
     def is_filled(self, name: str, weight: torch.Tensor, writes: Collection[Strided]) -> bool:
         """gpt-oss's experts come as one stack, which SGLang may pad. No loader writes that padding."""
-        method = getattr(self.module.get_submodule(name.rpartition(".")[0]), "quant_method", None)
+        if super().is_filled(name, weight, writes):
+            return True
         is_stack = [(len(each.shape), each.shape[:1]) for each in writes] == [(weight.ndim, weight.shape[:1])]
-        return (is_stack and type(method).__name__ == "Mxfp4MoEMethod") or super().is_filled(name, weight, writes)
+        return is_stack and type(_method_of(self.module, name)).__name__ == "Mxfp4MoEMethod"
 
     def may_stay_unloaded(self, skeleton: Module, name: str, weight: torch.Tensor) -> bool:
-        method = getattr(skeleton.get_submodule(name.rpartition(".")[0]), "quant_method", None)
+        method = _method_of(skeleton, name)
         is_unused = is_for_activation_order(name) or (name.endswith("_bias") and not getattr(method, "with_bias", True))
         return not isinstance(weight, torch.nn.Parameter) or is_calibrated(name) or is_unused
 
@@ -166,9 +171,9 @@ class SglangModel(Reloadable):
                 return f"`{name}` has changed since its repacking, as in a failed update of SGLang's: restart it"
         if any(getattr(module, "w_kc_qrep", None) is not None for module in self.module.modules()):
             return "it has gathered copies of weights, which would be stale: start it with --no-dcp-replicate-q-proj"
-        return self._updater.load_rejection("a sync") or self._why_not_unpacked(coverage) or self.lack_of_memory()
+        return self._updater.load_rejection("a sync") or self._why_not_opened(coverage) or self.lack_of_memory()
 
-    def _why_not_unpacked(self, coverage: Coverage) -> str:
+    def _why_not_opened(self, coverage: Coverage) -> str:
         users = Counter[int]()  # modules, by memory
         for module in self.module.modules():
             users.update({memory_of(x) for holder in own_holders(module) for x in holder.values() if is_tensor(x)})
