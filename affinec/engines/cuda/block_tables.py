@@ -1,4 +1,4 @@
-"""Makes the tables that `run_blocks` and `run_scales` in runtime/copy.cu read. It needs no CUDA."""
+"""Makes the tables that runtime/blocks.cu and runtime/scales.cu read. It needs no CUDA."""
 
 from dataclasses import replace
 from typing import Any

@@ -18,6 +18,9 @@ from affinec.files.resources import data_path
 _INSTALL = "run `pip install 'affinec[cuda]'`, or `pip install 'affinec[cuda12]'` if torch is built for CUDA 12"
 _DIGEST_BYTES = 32
 
+_SOURCES = ("tiles.cu", "floats.cu", "copy.cu", "checksums.cu", "blocks.cu", "scales.cu", "merges.cu")
+"""The kernels in the others all build on the first two."""
+
 
 class Build(NamedTuple):
     cubin: bytes
@@ -55,7 +58,8 @@ def _output(program: object, name: str) -> bytes:
 
 
 def kernel_source() -> bytes:
-    return data_path("runtime", "copy.cu").read_bytes()
+    """`#line` has the compiler's messages name the file."""
+    return "".join(f'#line 1 "{name}"\n{data_path("runtime", name).read_text()}' for name in _SOURCES).encode()
 
 
 def macro_options() -> list[str]:
@@ -76,12 +80,12 @@ def options_for(capability: int) -> list[str]:
 
 
 def build(source: bytes, options: Sequence[str]) -> Build:
-    program = _nvrtc("nvrtcCreateProgram", source, b"copy.cu", 0, [], [])
+    program = _nvrtc("nvrtcCreateProgram", source, b"kernels.cu", 0, [], [])
     try:
         (status,) = bindings("nvrtc").nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
-            raise TransferError(f"NVRTC could not compile the copy kernel ({status.name}):\n{log}")
+            raise TransferError(f"NVRTC could not compile the kernels ({status.name}):\n{log}")
         return Build(_output(program, "CUBIN"), _output(program, "PTX").rstrip(b"\0").decode(), log)
     finally:
         _nvrtc("nvrtcDestroyProgram", program)

@@ -1,4 +1,4 @@
-"""Turns copies into the tables that runtime/copy.cu reads. It needs no CUDA."""
+"""Turns copies into the tables that runtime/tiles.cu describes. It needs no CUDA."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any

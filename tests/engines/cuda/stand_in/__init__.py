@@ -8,13 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from affinec.engines.cuda.compile import macro_options
-from affinec.files.resources import data_path
+from affinec.engines.cuda.compile import kernel_source, macro_options
 
 CALLBACK = ctypes.CFUNCTYPE(None)
 
 
-def build(folder, kernel_source=None):
+def build(folder):
     """Builds the library in `folder` and returns its path, or skips the test."""
     pytest.importorskip("cuda.bindings.driver")
     if not shutil.which("g++"):
@@ -23,11 +22,12 @@ def build(folder, kernel_source=None):
         header = next(file for file in metadata.files("nvidia-cuda-runtime") if file.name == "cuda.h")
     except metadata.PackageNotFoundError:
         pytest.skip("the stand-in driver needs cuda.h, from nvidia-cuda-runtime")
-    library = Path(folder, "libcuda.so.1")
+    library, source = Path(folder, "libcuda.so.1"), Path(folder, "kernels.cu")
+    source.write_bytes(kernel_source())
     command = [
         *("g++", "-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-pthread"),
         *("-fno-semantic-interposition", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic", f"-I{header.locate().parent}"),
-        f'-DKERNEL_SOURCE="{kernel_source or data_path("runtime", "copy.cu")}"',
+        f'-DKERNEL_SOURCE="{source}"',
         *macro_options(),
         *(Path(__file__).with_name("driver.cpp"), "-o", library),
     ]
