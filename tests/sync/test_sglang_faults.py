@@ -2,22 +2,17 @@
 
 import asyncio
 import contextlib
-import gc
 import json
 import pkgutil
 import sys
-import weakref
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, MagicMock
 
 import pytest
-import torch
 
 from affinec.errors import TransferError
 from affinec.integrations import sglang as plugin
 from affinec.integrations.sglang.connect import SglangOverHttp
-from affinec.integrations.sglang.held_values import UnlikeValue
-from affinec.integrations.sglang.repacking import around_building, record_of
 from affinec.integrations.sglang.scheduler import ManagerScheduler
 from affinec.sync.clients import HttpRoutes
 from affinec.sync.protocol import request
@@ -44,34 +39,6 @@ def test_a_gateways_error_is_not_taken_for_a_missing_plugin(monkeypatch, status,
     )
     with pytest.raises(TransferError, match=message):
         SglangOverHttp("http://127.0.0.1", None, 1).check()
-
-
-def layer_that_derives():
-    def repack(layer):
-        if layer.weight.sum() > 0:
-            layer.weight.doubled = 2 * layer.weight.data
-
-    layer = torch.nn.Linear(2, 2, bias=False).requires_grad_(False)
-    layer.quant_method = type("Method", (), {"process_weights_after_loading": staticmethod(repack)})()
-    return layer
-
-
-@pytest.mark.parametrize("first", [1, -1])
-def test_a_tensor_that_only_one_repacking_derives_is_a_fault(first):
-    layer = around_building(layer_that_derives)
-    layer.weight.fill_(first)
-    layer.quant_method.process_weights_after_loading(layer)
-    record_of(layer).remember()
-    record_of(layer).open({}, [])
-    layer.weight.fill_(-first)
-    with pytest.raises(UnlikeValue, match="weight"):
-        layer.quant_method.process_weights_after_loading(layer)
-
-
-def test_a_module_that_the_engine_drops_is_freed():
-    weight = weakref.ref(around_building(layer_that_derives).weight)
-    gc.collect()
-    assert weight() is None
 
 
 def test_weights_are_mixed_if_the_later_stages_give_no_verdict(monkeypatch):

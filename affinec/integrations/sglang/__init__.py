@@ -2,7 +2,9 @@
 
 on a trainer                connect.py
 in the tokenizer manager    scheduler.py
-in a worker                 model.py, with repacking.py and held_values.py
+in a worker                 model.py
+for a module that repacks   repacking.py notes what that does, and module_reload.py does it again, with
+                            reload_memory.py and held_values.py
 
 SGLang calls a worker's process a scheduler. Here that word is the sync's, for what admits a server's requests.
 """

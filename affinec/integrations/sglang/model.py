@@ -15,7 +15,6 @@ from affinec.errors import TransferError
 from affinec.integrations.sglang import HANDLER
 from affinec.integrations.sglang.held_values import (
     Holder,
-    UnlikeValue,
     is_plain_object,
     is_tensor,
     keeping_addresses,
@@ -23,7 +22,9 @@ from affinec.integrations.sglang.held_values import (
     own_holders,
     put,
 )
-from affinec.integrations.sglang.repacking import ModuleRecord, is_for_activation_order, record_of
+from affinec.integrations.sglang.module_reload import FilledModule, SkippedModule
+from affinec.integrations.sglang.reload_memory import lenders, reshaped_memory, spare_bytes
+from affinec.integrations.sglang.repacking import RepackedModule, is_for_activation_order, record_of
 from affinec.quant.recognise import is_calibrated
 from affinec.sync.engine import Coverage, Reloadable, WorkerEngine
 from affinec.sync.instalments import MOST_STAGED_BYTES
@@ -84,8 +85,9 @@ class _SglangSkeleton(SkeletonCopier):
     def __init__(self, model: Module) -> None:
         super().__init__(model)
         self._earlier = defaultdict[int, Holder](dict)  # by the id of a holder: what repacking has replaced in it
-        for record in filter(None, map(record_of, model.modules())):
-            for (number, key), (_, value) in record.replaced.items():
+        records = filter(None, map(record_of, model.modules()))
+        for repacking in (record.repacking for record in records if record.repacking):
+            for (number, key), (_, value) in repacking.replaced.items():
                 self._earlier[number].setdefault(key, value)
 
     def as_built(self, module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -122,21 +124,21 @@ def _method_of(model: Module, weight: str) -> Any:
     return getattr(model.get_submodule(weight.rpartition(".")[0]), "quant_method", None)
 
 
-def _among(names: Collection[str], prefix: str, record: ModuleRecord) -> list[str]:
-    """The parameters of one module that have one of these full names."""
-    return [name for name in record.built if f"{prefix}.{name}" in names]
-
-
 class SglangModel(Reloadable):
     def __init__(self, runner: Any, device: torch.device) -> None:
         super().__init__(runner.model, runner.model_config.hf_text_config)
         self._updater, self._load_format = runner.weight_updater, runner.load_config.load_format
         self._device, self._dtype = device, runner.model_config.dtype
         self._records = {name: record for name, each in self.module.named_modules() if (record := record_of(each))}
-        self._watched = {name: each for name, each in self._records.items() if each.is_watched}
-        self._spare_bytes = sum(each.spare_bytes() for each in self._watched.values() if each.has_known_forms())
+        self._repacked = [
+            RepackedModule(name, record, record.repacking)
+            for name, record in self._records.items()
+            if record.repacking and record.repacking.can_be_undone
+        ]
+        self._spare_bytes = sum(spare_bytes(each) for each in self._repacked if each.record.has_known_forms())
         self.writes_in_place = self._spare_bytes <= MOST_STAGED_BYTES  # or that memory is taken only for an update
-        self._skipped: list[ModuleRecord] = []  # of the reload that is under way
+        self._spare = defaultdict[str, dict[str, torch.Tensor]](dict)  # by module, if it is kept
+        self._skipped: list[RepackedModule] = []  # of the reload that is under way
 
     def skeleton(self) -> Module:
         return _SglangSkeleton(self.module).skeleton()
@@ -177,13 +179,13 @@ class SglangModel(Reloadable):
         users = Counter[int]()  # modules, by memory
         for module in self.module.modules():
             users.update({memory_of(x) for holder in own_holders(module) for x in holder.values() if is_tensor(x)})
-        for name, record in self._watched.items():
-            if any(users[memory_of(each)] > 1 for each in record.lenders()):
+        for repacked in self._repacked:
+            name, left_out = repacked.name, repacked.among(coverage.left_out)
+            if any(users[memory_of(each)] > 1 for each in lenders(repacked)):
                 return f"SGLang has repacked `{name}`, and another module shares the result, as with LoRA"
-            if record.reshaped() and not coverage.is_known:
+            if repacked.reshaped() and not coverage.is_known:
                 return f"SGLang has repacked `{name}`, and a loader that needs the tensors' values may not fill it"
-            left_out = _among(coverage.left_out, name, record)
-            if left_out and _among(coverage.written, name, record) and record.derives_tensors():
+            if left_out and repacked.among(coverage.written) and repacked.derives_tensors():
                 return f"`{name}.{left_out[0]}` can only be left out with all of its module, which SGLang has repacked"
         return ""
 
@@ -202,33 +204,35 @@ class SglangModel(Reloadable):
 
     def weights(self) -> dict[str, torch.Tensor]:
         weights = super().weights()
-        for prefix, record in self._watched.items():
-            weights |= {f"{prefix}.{name}": each for name, each in record.reshaped_memory(self._device, True).items()}
+        for module in self._repacked:
+            memory = reshaped_memory(module, self._device, self._spare[module.name])
+            weights |= {f"{module.name}.{name}": each for name, each in memory.items()}
         return weights
 
     def start_reload(self, coverage: Coverage) -> None:
         self.module._weights_invalid_error = MIXED  # SGLang raises it in place of a forward pass, until the end
         _discard_halves(self.module)
-        self._skipped, memory = [], {}
-        for name, record in self._watched.items():
-            if self._is_skipped(name, coverage):
-                self._skipped.append(record)
+        self._skipped, filled = [], []
+        for module in self._repacked:
+            if self._is_skipped(module, coverage):
+                self._skipped.append(module)
             else:
-                memory[name] = record.reshaped_memory(self._device, self.writes_in_place)
-                record.remember()
-        for name in memory:
-            self._watched[name].open(memory[name], _among(coverage.unfilled, name, self._watched[name]))
+                spare = self._spare[module.name] if self.writes_in_place else {}
+                module.record.reload = reload = FilledModule(module, reshaped_memory(module, self._device, spare))
+                filled.append(reload)
+        for each in filled:
+            each.open(coverage.unfilled)
 
-    def _is_skipped(self, name: str, coverage: Coverage) -> bool:
+    def _is_skipped(self, module: RepackedModule, coverage: Coverage) -> bool:
         """A reload skips a frozen module, and one that has only scales that it does not write, as of a KV cache.
 
         Unless those may not be the files' any more: they then get their first values again.
         """
-        record = self._watched[name]
-        if _among(coverage.written, name, record):
+        if module.among(coverage.written):
             return False
-        is_optional = bool(record.built) and _among(coverage.unfilled, name, record) == list(record.built)
-        return bool(_among(coverage.left_out, name, record)) or (is_optional and not self.why_not_frozen(name))
+        built = list(module.record.built)
+        is_optional = bool(built) and module.among(coverage.unfilled) == built
+        return bool(module.among(coverage.left_out)) or (is_optional and not self.why_not_frozen(module.name))
 
     def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         with _without_post_load(self.module):
@@ -240,19 +244,15 @@ class SglangModel(Reloadable):
         from sglang.srt.model_loader.utils import set_default_torch_dtype
 
         try:
-            for record in self._skipped:
-                record.hide()
+            for module in self._skipped:
+                module.record.reload = SkippedModule(module)
             with set_default_torch_dtype(self._dtype):
                 self._derive()
                 if fault := self._updater.end_weight_update(run_post_load=False):
                     raise TransferError(fault)
-            if skipped := [name for name, record in self._watched.items() if record.is_open]:
+            if still_open := [module.name for module in self._repacked if module.record.reload]:
                 self.module._weights_invalid_error = MIXED
-                raise TransferError(f"SGLang has not repacked `{skipped[0]}` again")
-        except UnlikeValue as error:
-            name = next(name for name, record in self._watched.items() if record.is_open and not record.next_repacking)
-            message = f"SGLang's repacking now gives `{name}` another `{error}`, which a CUDA graph may have captured"
-            raise TransferError(message, help="restart the server, from a checkpoint of the model") from None
+                raise TransferError(f"SGLang has not repacked `{still_open[0]}` again")
         finally:
             self.abort_reload()
 
@@ -269,8 +269,9 @@ class SglangModel(Reloadable):
             raise
 
     def abort_reload(self) -> None:
-        for record in self._watched.values():
-            record.close()
+        for module in self._repacked:
+            if module.record.reload:
+                module.record.reload.abort()
 
 
 class SglangWorker(WorkerEngine):

@@ -1,34 +1,23 @@
-"""Takes an SGLang module back to what it was before its repacking, and through that repacking again.
+"""Notes how each SGLang module was built, and what its first repacking did to it.
 
-SGLang keeps no record of a module as it was built, and few of its methods can undo their repacking. So this file
-watches the first one. For a reload it *opens* the module: that gets its parameters as they were built, in the memory of
-the repacked ones, and loses what the repacking has left on it and on its method. SGLang's own code then repacks it, and
-the results are copied into the tensors that it served with.
+SGLang keeps no such record, and few of its methods can undo their repacking. `module_reload.py` undoes it by this one.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
 import torch
 from torch.nn import Module
 
-from affinec.geometry.columns import ceildiv
-from affinec.integrations.sglang.held_values import (
-    HeldValues,
-    Holder,
-    Slot,
-    is_plain_object,
-    is_tensor,
-    memory_of,
-    own_holders,
-    put,
-)
+from affinec.integrations.sglang.held_values import HeldValues, Holder, Slot, is_plain_object, is_tensor
 from affinec.sync.skeleton import without_memory
 
+if TYPE_CHECKING:
+    from affinec.integrations.sglang.module_reload import ModuleReload
+
 _REPACK = "process_weights_after_loading"
-_ALIGNMENT = 256
 
 _RECORD = "affinec_record"
 """It is kept on its module, since it refers to that and must go when that does."""
@@ -52,12 +41,13 @@ def around_building(original: Any, *args: Any, **kwargs: Any) -> Module:
 
 
 def _around_repacking(original: Callable[[Module], None], layer: Module) -> None:
-    record = record_of(layer)
-    if record and (step := record.next_repacking):
-        record.next_repacking = None
-        step(partial(original, layer))
+    record, repack = record_of(layer), partial(original, layer)
+    if record and record.reload:
+        record.reload.finish(repack)
+    elif record and record.repacking is None:
+        record.repacking = _watch(record, repack)
     else:
-        original(layer)
+        repack()
 
 
 def is_for_activation_order(name: str) -> bool:
@@ -65,172 +55,99 @@ def is_for_activation_order(name: str) -> bool:
     return "g_idx" in name
 
 
-def _forms(parameters: Mapping[str, Any]) -> dict[str, object]:
+def forms_of(parameters: Mapping[str, Any]) -> dict[str, object]:
+    """The shape, strides and dtype of each."""
     tensors = (item for item in parameters.items() if is_tensor(item[1]) and not is_for_activation_order(item[0]))
     return {name: (each.shape, each.stride(), each.dtype) for name, each in tensors}
 
 
-def _span(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().nbytes()
+class Repacking(NamedTuple):
+    """What the first one of a module has shown."""
 
-
-def _holders_around(module: Module) -> Iterator[Holder]:
-    """Where a repacking may leave things, beside the parameters: also on a method, a kernel or a dispatcher."""
-    seen, holders = (
-        {id(module._parameters)},
-        [vars(module), getattr(getattr(module, "quant_method", None), "__dict__", {})],
-    )
-    for _ in range(_DEEPEST_HOLDER):
-        holders = [each for number, each in {id(each): each for each in holders}.items() if number not in seen]
-        seen.update(map(id, holders))
-        yield from holders
-        members = [value for each in holders for name, value in each.items() if name != "quant_config"]  # the model's
-        holders = [each for each in members if isinstance(each, dict)]
-        holders += [vars(x) for x in members if type(x).__module__.startswith("sglang.") and is_plain_object(x)]
+    can_be_undone: bool  # it began with the parameters in the forms that they were built with
+    loaded: dict[str, torch.Tensor]  # the parameters before it, with no memory
+    loaded_objects: dict[str, ref[torch.Tensor]]  # and themselves
+    forms: dict[str, object]  # of the parameters after it
+    added: set[str]  # parameters
+    replaced: dict[Slot, tuple[Holder, Any]]  # all else that it has changed, with the earlier value
 
 
 class ModuleRecord:
-    """A reload calls `remember` and `open`, or `hide`. The next repacking then closes the module again."""
-
     def __init__(self, module: Module) -> None:
-        self._module = module
+        self.module = module
         parameters, names = module._parameters, {id(x): name for name, x in module.named_parameters(recurse=False)}
-        self._aliases = {name: names[id(x)] for name, x in parameters.items() if names.get(id(x), name) != name}
+        self.aliases = {name: names[id(x)] for name, x in parameters.items() if names.get(id(x), name) != name}
+        """The first name of each parameter that has a second, by the second."""
         self.built = {
             name: without_memory(each) if is_tensor(each) else None
             for name, each in parameters.items()
-            if name not in self._aliases
+            if name not in self.aliases
         }
-        self._first_values = {  # modules are built with one value in all of a parameter, if with any
+        self.first_values = {  # modules are built with one value in all of a parameter, if with any
             name: each.data[(0,) * each.ndim].to("cpu", copy=True)
             for name, each in parameters.items()
             if hasattr(module, "quant_method") and is_tensor(each) and each.numel() and not each.is_meta
         }
-        # What runs in place of the next repacking, and is given that
-        self.next_repacking: Callable[[Callable[[], None]], None] | None = self._watch
-        # What the first repacking has shown
-        self._loaded: dict[str, tuple[torch.Tensor, ref[torch.Tensor]]] = {}  # before it: with no memory, and itself
-        self._repacked_forms = _forms(self.built)
-        self._added = set[str]()  # parameters
-        self.replaced: dict[Slot, tuple[Holder, Any]] = {}  # all else that it has changed, with the earlier value
-        self.is_watched = False
-        # For reloads
-        self._spare: dict[str, torch.Tensor] = {}
-        self._served: HeldValues | None = None  # while it is open
-
-    def _watch(self, repack: Callable[[], None]) -> None:
-        parameters: Holder = self._module._parameters
-        self.is_watched = _forms(self.built).items() <= _forms(parameters).items()
-        self._loaded = {name: (without_memory(parameters[name]), ref(parameters[name])) for name in _forms(parameters)}
-        names, before = set(parameters), HeldValues(_holders_around(self._module))
-        repack()
-        self.replaced = {slot: (before.holders[slot[0]], before.then(slot)) for slot in before.changed()}
-        self._added = parameters.keys() - names
-        self._repacked_forms = _forms(parameters if self.is_watched else self.built)
+        self.repacking: Repacking | None = None
+        self.reload: ModuleReload | None = None  # while one is under way
 
     def has_known_forms(self) -> bool:
-        """Whether nothing but the repacking that it has watched has changed the form of a parameter."""
-        return self.is_open or self._repacked_forms.items() <= _forms(self._module._parameters).items()
+        """Whether nothing but a repacking that can be undone has changed the form of a parameter."""
+        known = self.repacking.forms if self.repacking and self.repacking.can_be_undone else forms_of(self.built)
+        return self.reload is not None or known.items() <= forms_of(self.module._parameters).items()
 
-    def reshaped(self) -> dict[str, torch.Tensor]:
-        """The parameters that it no longer has in the form that they were built with."""
-        now = _forms(self._module._parameters)
-        return {name: self._loaded[name][0] for name, form in _forms(self.built).items() if now.get(name) != form}
 
-    def derives_tensors(self) -> bool:
-        others = (holder.get(key) for (_, key), (holder, _) in self.replaced.items())
-        return bool(self.reshaped() or self._added) or any(map(is_tensor, others))
+class RepackedModule(NamedTuple):
+    """One whose repacking can be undone."""
 
-    def lenders(self) -> list[torch.Tensor]:
-        """The repacked parameters whose memory is free during a reload."""
-        parameters: Holder = self._module._parameters
-        reshaped = self.reshaped()
-        in_use = {memory_of(parameters[name]) for name in _forms(self.built) if name not in reshaped}
-        repacked = {memory_of(parameters[name]): parameters[name] for name in self._repacked_forms if reshaped}
-        return [each for memory, each in repacked.items() if memory not in in_use and 0 < each.nbytes == _span(each)]
-
-    def _borrowed(self) -> dict[str, torch.Tensor | None]:
-        """The bytes for each reshaped parameter, as far as the lenders have room."""
-        free = [torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage()) for x in self.lenders()]
-        found: dict[str, torch.Tensor | None] = {}
-        for name, built in sorted(self.reshaped().items(), key=lambda item: -_span(item[1])):
-            found[name], size = None, _span(built)
-            if fitting := [(len(each), at) for at, each in enumerate(free) if len(each) >= size]:
-                memory = free.pop(min(fitting)[1])
-                found[name] = memory[:size]
-                free.append(memory[ceildiv(size, _ALIGNMENT) * _ALIGNMENT :])
-        return found
-
-    def spare_bytes(self) -> int:
-        """The further memory that a reload needs."""
-        return sum(_span(self._loaded[name][0]) for name, memory in self._borrowed().items() if memory is None)
-
-    def reshaped_memory(self, device: torch.device, keeps_spare: bool) -> dict[str, torch.Tensor]:
-        """Where each reshaped parameter is during a reload. An open module has none."""
-        found, spare = {}, self._spare if keeps_spare else {}
-        for name, memory in self._borrowed().items():
-            built = self._loaded[name][0]
-            if memory is None and name not in spare:
-                spare[name] = torch.empty(_span(built), dtype=torch.uint8, device=device)
-            values = (spare[name] if memory is None else memory).view(built.dtype)
-            found[name] = values.as_strided(built.shape, built.stride())
-        return found
-
-    def open(self, memory: Mapping[str, torch.Tensor], unfilled: Collection[str]) -> None:
-        """The `unfilled` parameters get the values that they were built with."""
-        parameters: Holder = self._module._parameters
-        self._undo()
-        for name in _forms(self.built):
-            loaded, itself = self._loaded[name]
-            data = memory[name] if name in memory else parameters[name].data
-            # A tie, or a loader's table, still has the first object.
-            is_first = name in parameters and parameters[name] is itself()
-            parameter = parameters[name] if is_first else torch.nn.Parameter(data, requires_grad=False)
-            parameter.data, parameter.__class__, parameter.__dict__ = data, type(loaded), dict(vars(loaded))
-            parameters[name] = parameter
-            if name in unfilled and name in self._first_values:
-                data.copy_(self._first_values[name].to(data.device))
-        parameters.update({name: parameters[first] for name, first in self._aliases.items()})
-        self.next_repacking = partial(self._repack_again, list(memory))
-
-    def hide(self) -> None:
-        """For a module that a reload leaves out. What would read a reshaped parameter by its old form then fails."""
-        reshaped = self.reshaped()
-        self._served = HeldValues([self._module._parameters])
-        self._module._parameters.update(reshaped)  # type: ignore[arg-type]
-        self.next_repacking = lambda _: self.close()
-
-    def remember(self) -> None:
-        """Comes before any module is opened, since they may share a method or a parameter."""
-        self._served = HeldValues([*own_holders(self._module), *(holder for holder, _ in self.replaced.values())])
-
-    def _undo(self) -> None:
-        for name in (*self._added, *self._aliases):  # a loader knows a parameter by its first name
-            self._module._parameters.pop(name, None)
-        self._module._parameters.update({name: None for name, built in self.built.items() if built is None})
-        for (_, key), (holder, value) in self.replaced.items():
-            put(holder, key, value)
-
-    def _undone(self) -> set[Slot]:
-        names = *self.built, *self._aliases, *self._added
-        return {*self.replaced, *((id(self._module._parameters), name) for name in names)}
-
-    def _repack_again(self, borrowing: Collection[str], repack: Callable[[], None]) -> None:
-        assert self._served
-        parameters: Holder = self._module._parameters
-        for name in borrowing:  # a repacking may resize a parameter, or keep it
-            parameters[name].data = parameters[name].data.clone()
-        before = HeldValues(self._served.holders.values())
-        repack()
-        self._served.absorb(self._undone() | before.changed())
-        self._served = None
+    name: str
+    record: ModuleRecord
+    repacking: Repacking
 
     @property
-    def is_open(self) -> bool:
-        return self._served is not None
+    def parameters(self) -> Holder:
+        return self.record.module._parameters
 
-    def close(self) -> None:
-        """Gives it back the tensors that it served with, whatever they now hold."""
-        if self._served:
-            self._served.restore(self._served.changed())
-            self._served = self.next_repacking = None
+    def reshaped(self) -> dict[str, torch.Tensor]:
+        """The parameters that it no longer has in the form that they were built with. Within a reload it has none."""
+        built, now = forms_of(self.record.built), forms_of(self.parameters)
+        return {name: self.repacking.loaded[name] for name, form in built.items() if now.get(name) != form}
+
+    def derives_tensors(self) -> bool:
+        others = (holder.get(key) for (_, key), (holder, _) in self.repacking.replaced.items())
+        return bool(self.reshaped() or self.repacking.added) or any(map(is_tensor, others))
+
+    def among(self, full_names: Collection[str]) -> list[str]:
+        """Its parameters that have one of these names in the model."""
+        return [name for name in self.record.built if f"{self.name}.{name}" in full_names]
+
+
+def _watch(record: ModuleRecord, repack: Callable[[], None]) -> Repacking:
+    parameters: Holder = record.module._parameters
+    forms, names = forms_of(parameters), set(parameters)
+    loaded = {name: without_memory(parameters[name]) for name in forms}
+    objects = {name: ref(parameters[name]) for name in forms}
+    before = HeldValues(_holders_around(record.module))
+    repack()
+    return Repacking(
+        can_be_undone=forms_of(record.built).items() <= forms.items(),
+        loaded=loaded,
+        loaded_objects=objects,
+        forms=forms_of(parameters),
+        added=parameters.keys() - names,
+        replaced={slot: (before.holders[slot[0]], before.then(slot)) for slot in before.changed()},
+    )
+
+
+def _holders_around(module: Module) -> Iterator[Holder]:
+    """Where a repacking may leave things, beside the parameters: also on a method, a kernel or a dispatcher."""
+    seen = {id(module._parameters)}
+    holders = [vars(module), getattr(getattr(module, "quant_method", None), "__dict__", {})]
+    for _ in range(_DEEPEST_HOLDER):
+        unseen = {id(each): each for each in holders if id(each) not in seen}
+        seen.update(unseen)
+        yield from unseen.values()
+        # `quant_config` is the whole model's.
+        members = [value for each in unseen.values() for name, value in each.items() if name != "quant_config"]
+        holders = [each for each in members if isinstance(each, dict)]
+        holders += [vars(x) for x in members if type(x).__module__.startswith("sglang.") and is_plain_object(x)]
