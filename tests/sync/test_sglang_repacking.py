@@ -86,6 +86,63 @@ def test_a_tensor_that_only_one_repacking_derives_is_a_fault(first):
     assert hasattr(model.module[0].weight, "doubled") == (first > 0)
 
 
+def with_scale(tensor):
+    tensor.scale = torch.ones(1)
+    return tensor
+
+
+def deriving(derive):
+    """A model whose `post_load_weights` gives it a tensor, which has been derived once from a plain copy."""
+    model, _ = started(transpose)
+    model.module.derived = torch.zeros(2, 3)
+    model.module.post_load_weights = lambda: setattr(model.module, "derived", derive(model.module[0].weight.clone()))
+    return model, model.module.derived
+
+
+def test_what_the_model_derives_goes_into_the_tensor_that_was_served():
+    model, served = deriving(torch.neg)
+    update(model, VALUES)
+    assert model.module.derived is served and torch.equal(served, -VALUES)
+
+
+@pytest.mark.parametrize("derive", [torch.t, torch.Tensor.half, with_scale])
+def test_a_derived_tensor_that_is_unlike_the_served_one_is_a_fault_in_every_update(derive):
+    model, served = deriving(derive)
+    for _ in range(2):
+        with pytest.raises(TransferError, match="`post_load_weights` now gives another `derived`"):
+            update(model, VALUES)
+        assert model.module.derived is served
+
+
+def test_the_model_may_reshape_a_weight_that_is_then_repacked():
+    model, _ = started(halve)
+    served, model.module.post_load_weights = model.module[0].weight, lambda: halve(model.module[0])
+    update(model, VALUES)
+    assert model.module[0].weight is served and torch.equal(served, VALUES.half())
+
+
+def test_a_frozen_module_keeps_its_repacked_weight():
+    model, _ = started(transpose, first=3.0)
+    served, model.module.post_load_weights = model.module[0].weight, lambda: halve(model.module[0])
+    model.start_reload(Coverage(left_out={"0.weight"}))
+    model.finish_reload(set())
+    assert model.module[0].weight is served and torch.equal(served, torch.full((3, 2), 3.0))
+
+
+def test_a_method_may_pass_its_layer_on_to_that_of_another_module():
+    def transpose_and_halve(layer):
+        other[0].quant_method.process_weights_after_loading(layer)
+        halve(layer)
+
+    other = around_building(built, transpose)
+    model, _ = started(transpose_and_halve)
+    served = model.module[0].weight
+    address = served.data_ptr()
+    update(model, VALUES)
+    assert model.module[0].weight is served and served.data_ptr() == address
+    assert torch.equal(served, VALUES.T.half())
+
+
 def test_a_module_that_is_not_repacked_again_is_a_fault_that_the_next_update_repairs():
     model, updater = started(transpose)
     repack, updater.end_weight_update = updater.end_weight_update, lambda **_: None

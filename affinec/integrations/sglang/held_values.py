@@ -130,10 +130,17 @@ class HeldValues:
 
 
 @contextlib.contextmanager
-def keeping_addresses(model: Module) -> Iterator[None]:
-    """A tensor that is replaced inside by one of its shape and dtype stays instead, and gets that one's values."""
+def keeping_addresses(model: Module, free: Collection[Slot]) -> Iterator[None]:
+    """A tensor that is replaced inside stays instead, and gets the new one's values.
+
+    If the two are unlike, the new one stays in a `free` slot. In any other it is an `UnlikeValue`.
+    """
     before = HeldValues(holder for module in model.modules() for holder in own_holders(module))
     yield
     for slot in before.changed():
-        with contextlib.suppress(UnlikeValue):
+        try:
             before.absorb([slot])
+        except UnlikeValue:
+            if slot not in free and is_tensor(before.then(slot)) and is_tensor(before.now(slot)):
+                before.restore(before.changed())  # or the next update would take the new tensor for the captured one
+                raise

@@ -15,6 +15,7 @@ from affinec.errors import TransferError
 from affinec.integrations.sglang import HANDLER
 from affinec.integrations.sglang.held_values import (
     Holder,
+    UnlikeValue,
     is_plain_object,
     is_tensor,
     keeping_addresses,
@@ -22,7 +23,7 @@ from affinec.integrations.sglang.held_values import (
     own_holders,
     put,
 )
-from affinec.integrations.sglang.module_reload import FilledModule, SkippedModule
+from affinec.integrations.sglang.module_reload import FillingReload, SkippingReload, unlike_value_fault
 from affinec.integrations.sglang.reload_memory import lenders, reshaped_memory, spare_bytes
 from affinec.integrations.sglang.repacking import RepackedModule, is_for_activation_order, record_of
 from affinec.quant.recognise import is_calibrated
@@ -217,8 +218,8 @@ class SglangModel(Reloadable):
             if self._is_skipped(module, coverage):
                 self._skipped.append(module)
             else:
-                spare = self._spare[module.name] if self.writes_in_place else {}
-                module.record.reload = reload = FilledModule(module, reshaped_memory(module, self._device, spare))
+                spare = self._spare[module.name] if self.writes_in_place else {}  # which goes with the reload
+                module.record.reload = reload = FillingReload(module, reshaped_memory(module, self._device, spare))
                 filled.append(reload)
         for each in filled:
             each.open(coverage.unfilled)
@@ -245,7 +246,7 @@ class SglangModel(Reloadable):
 
         try:
             for module in self._skipped:
-                module.record.reload = SkippedModule(module)
+                module.record.reload = SkippingReload(module)
             with set_default_torch_dtype(self._dtype):
                 self._derive()
                 if fault := self._updater.end_weight_update(run_post_load=False):
@@ -260,8 +261,12 @@ class SglangModel(Reloadable):
         """As at the start, the model derives tensors from its weights before those are repacked."""
         try:
             if hasattr(self.module, "post_load_weights"):
-                with self._updater.weight_scope(), keeping_addresses(self.module):
+                reloads = (module.record.reload for module in self._repacked)
+                free = {slot for reload in reloads if reload for slot in reload.own_slots()}
+                with self._updater.weight_scope(), keeping_addresses(self.module, free):
                     self.module.post_load_weights()
+        except UnlikeValue as error:
+            raise unlike_value_fault(f"the model's `post_load_weights` now gives another `{error}`") from None
         except RuntimeError as error:
             if self._skipped and "meta" in str(error).lower():
                 message = "the model derives tensors from a frozen module, which SGLang has repacked"

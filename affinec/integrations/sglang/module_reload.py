@@ -4,33 +4,21 @@ An *open* module has its parameters as they were built, and has lost what the re
 SGLang's own code then repacks it, and the results are copied into the tensors that it served with.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 
 from affinec.errors import TransferError
-from affinec.integrations.sglang.held_values import HeldValues, Holder, Slot, UnlikeValue, own_holders, put
-from affinec.integrations.sglang.repacking import RepackedModule, forms_of
+from affinec.integrations.sglang.held_values import HeldValues, Slot, UnlikeValue, own_holders, put
+from affinec.integrations.sglang.repacking import ModuleReload, RepackedModule, forms_of
 
 
-class ModuleReload(ABC):
-    """It is its record's `reload` until it is finished or aborted."""
-
-    def __init__(self, module: RepackedModule, holders: Iterable[Holder]) -> None:
-        self._module, self._served = module, HeldValues(holders)
-
-    @abstractmethod
-    def finish(self, repack: Callable[[], None]) -> None:
-        """Runs in place of SGLang's repacking, and is given that."""
-
-    def abort(self) -> None:
-        """Gives the module back the tensors that it served with, whatever they now hold."""
-        self._served.restore(self._served.changed())
-        self._module.record.reload = None
+def unlike_value_fault(cause: str) -> TransferError:
+    help = "restart the server, from a checkpoint of the model"
+    return TransferError(f"{cause}, which a CUDA graph may have captured", help=help)
 
 
-class SkippedModule(ModuleReload):
+class SkippingReload(ModuleReload):
     """It is not repacked again. Meanwhile, what would read a reshaped parameter by its old form fails."""
 
     def __init__(self, module: RepackedModule) -> None:
@@ -38,11 +26,14 @@ class SkippedModule(ModuleReload):
         module.parameters.update(module.reshaped())
 
     def finish(self, repack: Callable[[], None]) -> None:
-        self.abort()
+        self.abort()  # nothing was written, so the served tensors are right as they are
+
+    def own_slots(self) -> set[Slot]:
+        return {(id(self._module.parameters), name) for name in self._module.parameters}
 
 
-class FilledModule(ModuleReload):
-    """Make all before any is opened, since modules may share a method or a parameter."""
+class FillingReload(ModuleReload):
+    """It notes what its module serves with. Modules may share that, so create all of these before you `open` any."""
 
     def __init__(self, module: RepackedModule, memory: Mapping[str, torch.Tensor]) -> None:
         """`memory` is that of the reshaped parameters."""
@@ -84,16 +75,12 @@ class FilledModule(ModuleReload):
         before = HeldValues(self._served.holders.values())
         repack()
         try:
-            self._served.absorb(self._opened_slots() | before.changed())
+            self._served.absorb(self.own_slots() | before.changed())
         except UnlikeValue as error:
-            raise TransferError(
-                f"SGLang's repacking now gives `{self._module.name}` another `{error}`, "
-                "which a CUDA graph may have captured",
-                help="restart the server, from a checkpoint of the model",
-            ) from None
+            raise unlike_value_fault(f"SGLang's repacking now gives `{self._module.name}` another `{error}`") from None
         self._module.record.reload = None
 
-    def _opened_slots(self) -> set[Slot]:
+    def own_slots(self) -> set[Slot]:
         _, record, repacking = self._module
         names = *record.built, *record.aliases, *repacking.added
         return {*repacking.replaced, *((id(self._module.parameters), name) for name in names)}

@@ -1,11 +1,12 @@
 """Notes how each SGLang module was built, and what its first repacking did to it.
 
-SGLang keeps no such record, and few of its methods can undo their repacking. `module_reload.py` undoes it by this one.
+SGLang keeps no such record, and few of its methods can undo their repacking. `module_reload.py` uses ours to do so.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
@@ -13,9 +14,6 @@ from torch.nn import Module
 
 from affinec.integrations.sglang.held_values import HeldValues, Holder, Slot, is_plain_object, is_tensor
 from affinec.sync.skeleton import without_memory
-
-if TYPE_CHECKING:
-    from affinec.integrations.sglang.module_reload import ModuleReload
 
 _REPACK = "process_weights_after_loading"
 
@@ -42,12 +40,18 @@ def around_building(original: Any, *args: Any, **kwargs: Any) -> Module:
 
 def _around_repacking(original: Callable[[Module], None], layer: Module) -> None:
     record, repack = record_of(layer), partial(original, layer)
-    if record and record.reload:
-        record.reload.finish(repack)
-    elif record and record.repacking is None:
-        record.repacking = _watch(record, repack)
-    else:
-        repack()
+    if record is None or record.is_repacking:  # one method may pass its layer on to another
+        return repack()
+    record.is_repacking = True
+    try:
+        if record.reload:
+            record.reload.finish(repack)
+        elif record.repacking is None:
+            record.repacking = _watch(record, repack)
+        else:
+            repack()
+    finally:
+        record.is_repacking = False
 
 
 def is_for_activation_order(name: str) -> bool:
@@ -62,7 +66,7 @@ def forms_of(parameters: Mapping[str, Any]) -> dict[str, object]:
 
 
 class Repacking(NamedTuple):
-    """What the first one of a module has shown."""
+    """What a module's first repacking did to it."""
 
     can_be_undone: bool  # it began with the parameters in the forms that they were built with
     loaded: dict[str, torch.Tensor]  # the parameters before it, with no memory
@@ -89,6 +93,7 @@ class ModuleRecord:
             if hasattr(module, "quant_method") and is_tensor(each) and each.numel() and not each.is_meta
         }
         self.repacking: Repacking | None = None
+        self.is_repacking = False
         self.reload: ModuleReload | None = None  # while one is under way
 
     def has_known_forms(self) -> bool:
@@ -98,7 +103,7 @@ class ModuleRecord:
 
 
 class RepackedModule(NamedTuple):
-    """One whose repacking can be undone."""
+    """One whose repacking can be undone, even if that changed nothing."""
 
     name: str
     record: ModuleRecord
@@ -109,7 +114,7 @@ class RepackedModule(NamedTuple):
         return self.record.module._parameters
 
     def reshaped(self) -> dict[str, torch.Tensor]:
-        """The parameters that it no longer has in the form that they were built with. Within a reload it has none."""
+        """The parameters that it no longer has in the form that they were built with. An open module has none."""
         built, now = forms_of(self.record.built), forms_of(self.parameters)
         return {name: self.repacking.loaded[name] for name, form in built.items() if now.get(name) != form}
 
@@ -120,6 +125,26 @@ class RepackedModule(NamedTuple):
     def among(self, full_names: Collection[str]) -> list[str]:
         """Its parameters that have one of these names in the model."""
         return [name for name in self.record.built if f"{self.name}.{name}" in full_names]
+
+
+class ModuleReload(ABC):
+    """It is its record's `reload` until it is finished or aborted."""
+
+    def __init__(self, module: RepackedModule, holders: Iterable[Holder]) -> None:
+        self._module, self._served = module, HeldValues(holders)
+
+    @abstractmethod
+    def finish(self, repack: Callable[[], None]) -> None:
+        """Runs in place of SGLang's repacking, and is given that."""
+
+    @abstractmethod
+    def own_slots(self) -> set[Slot]:
+        """Those in which `finish` puts the served tensors back, whatever is there until then."""
+
+    def abort(self) -> None:
+        """Gives the module back the tensors that it served with, whatever they now hold."""
+        self._served.restore(self._served.changed())
+        self._module.record.reload = None
 
 
 def _watch(record: ModuleRecord, repack: Callable[[], None]) -> Repacking:
