@@ -16,9 +16,10 @@ SCRIPT = """
 import sys
 import affinec
 from affinec.cli import main
+from affinec.engines.cuda.compile import kernel_source
 from affinec.files.resources import data_path
 assert affinec.__file__.startswith(sys.argv[1]), affinec.__file__
-assert list(data_path("runtime", "").glob("*.cu")) and str(data_path("runtime", "")).startswith(sys.argv[1])
+assert kernel_source() and str(data_path("runtime", "")).startswith(sys.argv[1])
 print(affinec.__version__)
 main(sys.argv[2:])
 """

@@ -35,7 +35,7 @@ def dequantized(tensors):
 
 QUANTIZED = quantized(PLAIN)
 VALUES = {name: QUANTIZED[name] for name in PLAIN}
-GRANITES = "model.layers.1.block_sparse_moe.input_linear.weight"
+GRANITES = {"layers.1.block_sparse_moe.input_linear.weight": torch.ones(2, 8, 8)}
 UP = "model.layers.0.mlp.up_proj.weight"
 
 
@@ -156,7 +156,7 @@ def test_other_blocks_and_powers_of_two(tmp_path):
         (PLAIN, None, {"to": "vllm", "quantize": "fp8", "keep_dtype": UP}, "must be FP8 or none"),
         (PLAIN, None, {"to": "vllm", "quantize": "fp8", "keep_dtype": "*experts.1.*"}, "name all or none"),
         (PLAIN, None, {"quantize": "awq"}, "AWQ needs calibration"),
-        (PLAIN | {GRANITES: torch.ones(2, 8, 8)}, None, {"quantize": "fp8", "allow_mismatch": True}, "stacked experts"),
+        (PLAIN | GRANITES, None, {"quantize": "fp8", "allow_mismatch": True}, "stacked experts"),
         ({"w": torch.ones(4, 4)}, None, {"quantize": "fp8", "config": {}}, "nothing to quantize"),
         (QUANTIZED, FP8 | {"weight_block_size": [64, 64]}, {"dtype": "bf16"}, "_scale_inv` has the shape"),
         (QUANTIZED | {UP + "_scale_inv": None}, FP8, {}, f"`{UP}_scale_inv` is missing"),

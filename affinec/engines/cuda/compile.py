@@ -19,7 +19,7 @@ _INSTALL = "run `pip install 'affinec[cuda]'`, or `pip install 'affinec[cuda12]'
 _DIGEST_BYTES = 32
 
 _SOURCES = ("tiles.cu", "floats.cu", "copy.cu", "checksums.cu", "blocks.cu", "scales.cu", "merges.cu")
-"""The kernels in the others all build on the first two."""
+"""They are compiled as one text, in this order: the first two define what the others use."""
 
 
 class Build(NamedTuple):
