@@ -60,12 +60,13 @@ class NcclTransport(Transport):
         self._posted: dict[int, dist.Work | None] = {}
         self._marks: deque[Any] = deque()
         self._nccl: Any = None
+        self._is_closed = False
         self._inside = threading.Lock()  # held by the thread that is inside NCCL
 
     def open(self) -> dict[int, str]:
         member = self.control.process in self._rank_of
         if member:
-            self._nccl = self.control.call(self._new_communicator, "set up NCCL")
+            self.control.call(self._make_communicator, "set up NCCL")
             if self.setup.lengths:
                 self._length_memory = self._device.allocate(8 * int(np.bincount(self.steps.step).max()), on_host=False)
             connect = self._connector()
@@ -75,12 +76,15 @@ class NcclTransport(Transport):
             self.control.call(connect, "connect to its peers through NCCL")
         return {}
 
-    def _new_communicator(self) -> Any:
+    def _make_communicator(self) -> None:
+        """A peer's failure may close the transport meanwhile, which must then find the communicator to abort."""
         timeout = self.control.timeout + _WATCHDOG_DELAY
         links = self.setup.mine.schedule.links
         most_peers = max(int(np.bincount(end[self.links]).max()) for end in (links.sender, links.receiver))
-        with self._device.using(self._device.current_stream()):
-            return new_nccl(self.setup.store.clone(), self.control.process, self.processes, timeout, most_peers)
+        store = self.setup.store.clone()
+        with self._inside, self._device.using(self._device.current_stream()):
+            if not self._is_closed:
+                self._nccl = new_nccl(store, self.control.process, self.processes, timeout, most_peers)
 
     def _connector(self) -> Callable[[], None]:
         """A first collective makes the communicator, and a first message each link. Both block on the peers."""
@@ -169,11 +173,12 @@ class NcclTransport(Transport):
     def _abort(self) -> None:
         """Unlike `shutdown`, it does not finish what is under way. It is safe only with no thread inside NCCL."""
         with self._inside, contextlib.suppress(RuntimeError):
-            self._nccl.abort()
+            if self._nccl is not None:
+                self._nccl.abort()
 
     def close(self) -> None:
-        if self._nccl is not None:
-            with contextlib.suppress(TimeoutError):
-                in_thread(self._abort, "abort").result(_ABORT_WAIT)
+        self._is_closed = True
+        with contextlib.suppress(TimeoutError):
+            in_thread(self._abort, "abort").result(_ABORT_WAIT)
         self._posted.clear()
         super().close()

@@ -118,10 +118,17 @@ def the_host_stays_near_the_gpu(kit, transport):
 
 
 def staging_that_cannot_be_had_fails_on_all(kit, transport):
-    job = Job(kit, RESHARD)
+    job, new_nccl = Job(kit, RESHARD), nccl.new_nccl
+
+    def late_on_process_0(*arguments):
+        communicator = new_nccl(*arguments)
+        time.sleep(0 if dist.get_rank() else 0.3)
+        return communicator
+
     refusal = mock.Mock(side_effect=RuntimeError("CUDA out of memory") if dist.get_rank() == 1 else torch_cuda.empty)
     with (
         mock.patch("affinec.runtime.cuda_device.torch.empty", refusal),
+        mock.patch.object(nccl, "new_nccl", late_on_process_0),
         pytest.raises(affinec.TransferError, match="bytes of staging on cuda:1: CUDA out of memory"),
     ):
         job.prepare(transport)
