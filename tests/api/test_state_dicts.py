@@ -1,6 +1,5 @@
 """`prepare_state_dicts`: ties, stacked experts, presets, casts, separate jobs and faults."""
 
-import socket
 import time
 from importlib import import_module
 from unittest import mock
@@ -17,6 +16,7 @@ from affinec.layouts.presets.specs import config_tensors
 from tests.launch import launch
 from tests.layouts.dtensor.test_dtensor import locals_of, numbered, sync
 from tests.layouts.presets.slicing import assert_same, fsdp, sliced
+from tests.ports import free_port
 
 TIED = {
     "model_type": "qwen3_moe",
@@ -223,6 +223,5 @@ def all_checks(port, folder):
 
 
 def test_state_dicts_on_4_processes(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     assert launch(all_checks, 4, port, str(tmp_path)) == [True] * 4

@@ -7,7 +7,6 @@ process leaves what it printed and its exit status in FOLDER/BEHAVIOUR.RANK.
 import errno
 import os
 import signal
-import socket
 import sys
 import traceback
 from pathlib import Path
@@ -17,6 +16,7 @@ import torch.distributed  # noqa: F401  so that the children share the import
 from affinec.checkpoint.execute import system
 from affinec.checkpoint.execute.writer import FileWriter
 from affinec.cli import main
+from tests.ports import free_port
 
 PROCESSES = 3
 
@@ -53,10 +53,7 @@ if __name__ == "__main__":
         __import__(name)
     for behaviour in behaviours:
         Path(folder, behaviour).mkdir(parents=True)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(PROCESSES))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(PROCESSES))
         for rank in range(PROCESSES):
             if not os.fork():
                 signal.alarm(100)

@@ -1,7 +1,6 @@
 """`compile` and `run`, and the exit statuses that all commands share."""
 
 import json
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +12,7 @@ from affinec.cli.options import parse_size
 from affinec.ir.topology import BUILT_IN
 from affinec.runtime.local import LocalTransfer
 from affinec.runtime.transports import TRANSPORTS
+from tests.ports import free_port
 from tests.support import halves
 
 MLP = Path(__file__).parents[2] / "examples" / "mlp.shard"
@@ -52,8 +52,7 @@ def test_verify_fails_when_a_byte_is_wrong(cli, monkeypatch):
 
 def test_run_joins_torchrun(tmp_path):
     (tmp_path / "s.shard").write_text(halves())
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
     command = [*torchrun, "--master-addr=127.0.0.1", "-m", "affinec", "run", "s.shard", "--verify"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

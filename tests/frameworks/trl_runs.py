@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import socket
 import tempfile
 import warnings
 from unittest import mock
@@ -14,6 +13,7 @@ import torch.distributed as dist
 import affinec
 from tests.frameworks.vllm_server import ENVIRONMENT
 from tests.frameworks.zero import import_deepspeed
+from tests.ports import free_port
 
 STEPS, WORDS = 3, [f"w{number}" for number in range(64)]
 METRIC = "sampling/sampling_logp_difference/max"
@@ -43,9 +43,7 @@ def set_up():
     """As under torchrun, on a machine whose accelerator is the CPU."""
     from accelerate import DistributedType, PartialState
 
-    rank, size, port = dist.get_rank(), dist.get_world_size(), [0]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port[0] = probe.getsockname()[1]
+    rank, size, port = dist.get_rank(), dist.get_world_size(), [free_port()]
     dist.broadcast_object_list(port)
     os.environ.update(ENVIRONMENT, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), HF_HUB_OFFLINE="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port[0]), LOCAL_WORLD_SIZE=str(size))

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ import urllib.request
 from pathlib import Path
 
 from tests.frameworks.following import PROMPT
+from tests.ports import free_port
 
 ENVIRONMENT = {
     "VLLM_SERVER_DEV_MODE": "1",
@@ -68,8 +68,7 @@ def call(url, route, body=None, key=None):
 
 class RealServer:
     def __init__(self, model, log, *options, environment=()):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", Path(log)
         command = [
             sys.executable,

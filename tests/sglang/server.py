@@ -8,12 +8,12 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import time
 import urllib.request
 from pathlib import Path
 
 from tests.frameworks.following import PROMPT
+from tests.ports import free_port
 
 KEY = "a-key-for-the-tests"
 LLAMA = {"mlp_bias": False, "tie_word_embeddings": False}
@@ -64,8 +64,7 @@ class SglangServer:
     """`patches` are functions that run in its process before it starts. The keywords are SGLang's options."""
 
     def __init__(self, model, log, has_plugin=True, patches=(), **settings):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url, self.log = f"http://127.0.0.1:{port}", Path(log)
         settings = SETTINGS | {"model_path": model, "host": "127.0.0.1", "port": port, "admin_api_key": KEY} | settings
         context = multiprocessing.get_context("forkserver")
