@@ -114,6 +114,20 @@ def test_a_derived_tensor_that_is_unlike_the_served_one_is_a_fault_in_every_upda
         assert model.module.derived is served
 
 
+def test_the_update_after_a_derivation_that_broke_off_writes_the_tensor_that_was_served():
+    def break_off():
+        derive()
+        raise RuntimeError("out of memory")
+
+    model, served = deriving(torch.neg)
+    derive, model.module.post_load_weights = model.module.post_load_weights, break_off
+    with pytest.raises(RuntimeError, match="out of memory"):
+        update(model, -VALUES)
+    model.module.post_load_weights = derive
+    update(model, VALUES)
+    assert model.module.derived is served and torch.equal(served, -VALUES)
+
+
 def test_the_model_may_reshape_a_weight_that_is_then_repacked():
     model, _ = started(halve)
     served, model.module.post_load_weights = model.module[0].weight, lambda: halve(model.module[0])

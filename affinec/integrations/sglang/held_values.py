@@ -136,11 +136,12 @@ def keeping_addresses(model: Module, free: Collection[Slot]) -> Iterator[None]:
     If the two are unlike, the new one stays in a `free` slot. In any other it is an `UnlikeValue`.
     """
     before = HeldValues(holder for module in model.modules() for holder in own_holders(module))
-    yield
-    for slot in before.changed():
-        try:
-            before.absorb([slot])
-        except UnlikeValue:
-            if slot not in free and is_tensor(before.then(slot)) and is_tensor(before.now(slot)):
-                before.restore(before.changed())  # or the next update would take the new tensor for the captured one
-                raise
+    try:
+        yield
+        for slot in before.changed():
+            must_stay = slot not in free and is_tensor(before.then(slot)) and is_tensor(before.now(slot))
+            with contextlib.nullcontext() if must_stay else contextlib.suppress(UnlikeValue):
+                before.absorb([slot])
+    except BaseException:
+        before.restore(before.changed())  # or the next update would take the new tensors for the captured ones
+        raise
