@@ -6,7 +6,6 @@
 Both sides pause the same server, update it, empty its cache and resume it, all over HTTP. It downloads 270 MB.
 """
 
-import socket
 import tempfile
 from concurrent.futures import Future
 from functools import partial
@@ -19,6 +18,7 @@ from vllm_sync import BUCKET_ELEMENTS, buckets, download, filled, gather, scale,
 import affinec
 from affinec.cluster.launch import launch
 from affinec.cluster.threads import in_thread
+from tests.ports import free_port
 from tests.sglang.server import KEY, SglangServer, call
 
 
@@ -32,8 +32,7 @@ class DistributedSync:
         self.shapes = {name: list(parameter.shape) for name, parameter in self.parameters.items()}
         self.buckets = buckets(self.shapes)
         if self.first:
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                port = probe.getsockname()[1]
+            port = free_port()
             self.name = {"group_name": f"group-{port}"}
             group = {"backend": "gloo", "world_size": 2, **self.name}
             place = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1}

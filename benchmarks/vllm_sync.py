@@ -11,7 +11,6 @@ import json
 import math
 import os
 import re
-import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -28,6 +27,7 @@ from affinec.cluster.threads import in_thread
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 from tests.frameworks.vllm_server import RealServer, call  # noqa: E402
+from tests.ports import free_port  # noqa: E402
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUCKET_ELEMENTS = 32 << 20  # of bf16. The embedding fits in one
@@ -117,8 +117,7 @@ class BroadcastSync:
         shapes = {name: list(parameter.shape) for name, parameter in self.parameters.items()}
         self.buckets = buckets(shapes)
         if self.first:
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                address = f"127.0.0.1:{probe.getsockname()[1]}"
+            address = f"127.0.0.1:{free_port()}"
             joined = in_thread(lambda: on_worker(url, "join_broadcast", address, json.dumps(shapes)), "http")
             self.group, self.bucket = affinec.connect(address, 0, 2), torch.empty(BUCKET_ELEMENTS, dtype=torch.bfloat16)
             joined.result()
