@@ -1,11 +1,13 @@
 """The kernels behind deltas beside NumPy, and deltas that are damaged."""
 
+import ctypes
+import mmap
 import zlib
 
 import numpy as np
 import pytest
 
-from affinec.engines.host.changes import SLACK, ChangeFinder, Changes, Patcher
+from affinec.engines.host.changes import ChangeFinder, Changes, Patcher
 from affinec.geometry.blocks import Blocks
 from affinec.geometry.columns import ints
 from affinec.runtime.delta.encoding import NO_RANGES, DamagedDelta, Delta, DeltaEncoding
@@ -16,18 +18,29 @@ def random_changes(rng, nbytes, share):
     return Changes(positions, rng.choice([1, 255, 8, 9, 249, 248, 128], len(positions)).astype(np.uint8))
 
 
-def test_the_finder_lists_what_numpy_does():
-    finder, listed = ChangeFinder(1 << 16, 0.4), 0
+def between_guard_pages(nbytes):
+    """Bytes, in whole pages. Reading or writing the one before or after them ends the process."""
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, nbytes + 2 * page), np.uint8)
+    for guard in (memory[:page], memory[-page:]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0) == 0
+    return memory[page:-page]
+
+
+def test_the_finder_lists_what_numpy_does_and_touches_no_neighbour():
+    """The bytes on either side of a chunk are another thread's. Even writing them back as they were loses changes."""
+    finder, listed, snapshot = ChangeFinder(1 << 16, 0.4), 0, between_guard_pages(1 << 16)
     for seed in range(120):
         rng = np.random.default_rng(seed)
         width, memory = int(rng.choice([1, 2, 4, 8])), rng.integers(0, 256, 1 << 16, np.uint8)
         runs = [(rng.integers(99), width * rng.choice([1, 7, 64, 1100]), rng.integers(1, 3), 9001) for _ in range(3)]
         new = np.concatenate([memory[at + n * step :][:size] for at, size, count, step in runs for n in range(count)])
         expected = random_changes(rng, len(new), rng.choice([0, 0.001, 0.02, 0.2, 1]))
-        old = np.append(new, np.full(SLACK, 7, np.uint8))
+        old = snapshot[-len(new) :] if seed % 4 else snapshot[: len(new)]
+        old[:] = new
         old[expected.positions] -= expected.differences
         found = finder.update(ints(runs) + ints([memory.ctypes.data, 0, 0, 0]), old.ctypes.data, len(new), width)
-        assert old.tobytes() == new.tobytes() + b"\7" * SLACK
+        assert old.tobytes() == new.tobytes()
         assert found.elements == len(set(expected.positions // width))
         assert (found.changes is None) == (found.elements > 0.4 * len(new) / width)
         assert found.changes is None or all(map(np.array_equal, found.changes, expected))

@@ -18,9 +18,6 @@ from affinec.geometry.columns import Ints
 
 Bytes = NDArray[np.uint8]
 
-SLACK = LINE
-"""`ChangeFinder` works on whole cache lines, so this many bytes must follow the old array."""
-
 _BLOCK = 64 * LINE  # is compared before its changes are listed, which are then still in the first-level cache
 _AHEAD = 32 * LINE
 
@@ -50,6 +47,8 @@ class _ScanCode(Code):
     It compares the runs, laid end to end, with `old`, and makes that equal to them. A row of `runs` has an address, the
     bytes of a run, a count and a stride. `counts` has the changed bytes and elements so far. Changes are listed while
     the elements stay within `limit + position * slope / 256`, and after that the count of bytes is -1.
+
+    It touches no byte beyond the runs' length in `old`: another thread may be working on those.
     """
 
     def __init__(self, cpu: Cpu) -> None:
@@ -57,6 +56,7 @@ class _ScanCode(Code):
         runs, runs_end, self._old, self._last_bytes, self._limit, self._slope, *lists = self.arguments
         self._positions, self._differences, self._counts = lists
         self._entries, self._spare = self.scratch((_BLOCK // LINE + 2) * _ENTRY), self.scratch(LINE)
+        self._new_tail, self._old_tail = self.scratch(LINE), self.scratch(LINE)
         with self.loop(runs, runs_end, self.i64(0)) as rows:
             address, nbytes, count, stride = (Record(rows.index)[word] for word in range(4))
             for index in self.range(0, count):
@@ -67,10 +67,8 @@ class _ScanCode(Code):
                     self._block(run + start, ahead, position + start, (nbytes - start).at_most(_BLOCK))
             rows.advance(rows.index + 4 * WORD, rows.state[0] + count * nbytes)
 
-    def _line(self, new_at: Value, position: Value, entry: Value) -> Value:
+    def _line(self, new_at: Value, old_at: Value, position: Value, entry: Value) -> Value:
         """Returns the next free entry. It has no branch, and dirties no line that is as it was."""
-        old_at = self._old + position
-        (old_at + _AHEAD).prefetch()
         new, old = new_at.load(I8, LINE), old_at.load(I8, LINE)
         mask = new.equals(old).as_bits() ^ -1
         entry.store(position)
@@ -79,17 +77,26 @@ class _ScanCode(Code):
         old_at.where(mask.equals(0), self._spare).store(new)
         return (entry + _ENTRY).where(mask.equals(0), entry)
 
+    def _tail(self, new_at: Value, old_at: Value, nbytes: Value, position: Value, entry: Value) -> Value:
+        """As `_line`, for fewer bytes. It compares copies of them, which zeros fill up to a line."""
+        for copy in (self._new_tail, self._old_tail):
+            copy.store(self.constant(I8, [0] * LINE))
+        for byte in self.range(0, nbytes):
+            (self._new_tail + byte).store(new := (new_at + byte).load(I8))
+            (self._old_tail + byte).store((old_at + byte).load(I8))
+            (old_at + byte).store(new)
+        return self._line(self._new_tail, self._old_tail, position, entry)
+
     def _block(self, new: Value, ahead: Value, position: Value, nbytes: Value) -> None:
         """`ahead` is the address of the next block."""
-        whole = nbytes & -LINE
+        old, whole = self._old + position, nbytes & -LINE
         with self.loop(0, whole, self._entries) as lines:
-            (ahead + lines.index).prefetch()
-            lines.advance(lines.index + LINE, self._line(new + lines.index, position + lines.index, lines.state[0]))
-        with self.loop(whole, nbytes, lines.state[0]) as tail:  # once at most. Nothing past the run may be read
-            self._spare.store((self._old + position + whole).load(I8, LINE))
-            for byte in self.range(whole, nbytes):
-                (self._spare + byte - whole).store((new + byte).load(I8))
-            tail.advance(nbytes, self._line(self._spare, position + whole, tail.state[0]))
+            start = lines.index
+            (ahead + start).prefetch()
+            (old + start + _AHEAD).prefetch()
+            lines.advance(start + LINE, self._line(new + start, old + start, position + start, lines.state[0]))
+        with self.loop(whole, nbytes, lines.state[0]) as tail:  # once at most
+            tail.advance(nbytes, self._tail(new + whole, old + whole, nbytes - whole, position + whole, tail.state[0]))
 
         listed, other_bytes = self._counts.load(), self._last_bytes ^ -1
         with self.loop(self._entries, tail.state[0], listed, (self._counts + WORD).load()) as totals:

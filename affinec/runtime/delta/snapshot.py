@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from affinec.cluster.threads import in_thread
-from affinec.engines.host.changes import SLACK, Bytes, ChangeFinder, Changes, Found
+from affinec.engines.host.changes import Bytes, ChangeFinder, Changes, Found
 from affinec.engines.table import READ, WRITE
 from affinec.errors import TransferError
 from affinec.geometry.blocks import cut, merge_axes
@@ -91,7 +91,7 @@ class Snapshot:
         self.chunks = SnapshotLayout(self.sends, mine.members, chunk_bytes)
         self.nbytes = self.chunks.edges[-1]
         try:
-            self.memory: Bytes = np.empty(self.nbytes + SLACK, np.uint8)
+            self.memory: Bytes = np.empty(self.nbytes, np.uint8)
         except MemoryError:
             raise TransferError(f"cannot get {self.nbytes:,} bytes of host memory for the snapshot") from None
         self._address = self.memory.ctypes.data
