@@ -91,10 +91,10 @@ def with_scale(tensor):
     return tensor
 
 
-def deriving(derive):
-    """A model whose `post_load_weights` gives it a tensor, which has been derived once from a plain copy."""
+def deriving(derive, derive_at_start=torch.clone):
+    """A model whose `post_load_weights` gives it a value, which has been derived once from a weight of zeros."""
     model, _ = started(transpose)
-    model.module.derived = torch.zeros(2, 3)
+    model.module.derived = derive_at_start(torch.zeros(2, 3))
     model.module.post_load_weights = lambda: setattr(model.module, "derived", derive(model.module[0].weight.clone()))
     return model, model.module.derived
 
@@ -105,9 +105,31 @@ def test_what_the_model_derives_goes_into_the_tensor_that_was_served():
     assert model.module.derived is served and torch.equal(served, -VALUES)
 
 
-@pytest.mark.parametrize("derive", [torch.t, torch.Tensor.half, with_scale])
-def test_a_derived_tensor_that_is_unlike_the_served_one_is_a_fault_in_every_update(derive):
-    model, served = deriving(derive)
+def test_a_derived_tensor_in_a_dict_goes_into_the_one_that_was_served():
+    model, _ = started(transpose)
+    cache = model.module.cache = {"negated": (served := torch.zeros(2, 3))}
+    model.module.post_load_weights = lambda: cache.update(negated=-model.module[0].weight)
+    update(model, VALUES)
+    assert cache["negated"] is served and torch.equal(served, -VALUES)
+
+
+def test_the_model_may_reset_a_flag():
+    model, _ = deriving(lambda weight: None, lambda weight: True)
+    update(model, VALUES)
+    assert model.module.derived is None
+
+
+@pytest.mark.parametrize(
+    ("derive", "derive_at_start"),
+    [
+        *((derive, torch.clone) for derive in (torch.t, torch.Tensor.half, with_scale, lambda weight: None)),
+        (lambda weight: (weight.half(),), lambda weight: (weight,)),
+        (lambda weight: {"parts": [weight.T]}, lambda weight: {"parts": [weight]}),
+        (lambda weight: weight.max().item(),) * 2,
+    ],
+)
+def test_a_derived_value_that_is_unlike_the_served_one_is_a_fault_in_every_update(derive, derive_at_start):
+    model, served = deriving(derive, derive_at_start)
     for _ in range(2):
         with pytest.raises(TransferError, match="`post_load_weights` now gives another `derived`"):
             update(model, VALUES)

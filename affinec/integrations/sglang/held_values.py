@@ -129,17 +129,26 @@ class HeldValues:
                 yield from self._pairs(key, *pair, seen | {id(old)})
 
 
-@contextlib.contextmanager
-def keeping_addresses(model: Module, free: Collection[Slot]) -> Iterator[None]:
-    """A tensor that is replaced inside stays instead, and gets the new one's values.
+def _may_come_from_weights(value: Any) -> bool:
+    """Flags, counts and other objects do not: models reset those as they like."""
+    if isinstance(value, list | tuple | dict):
+        return any(map(_may_come_from_weights, value.values() if isinstance(value, dict) else value))
+    return is_tensor(value) or isinstance(value, float)
 
-    If the two are unlike, the new one stays in a `free` slot. In any other it is an `UnlikeValue`.
+
+@contextlib.contextmanager
+def keeping_addresses(model: Module, own_slots: Collection[Slot]) -> Iterator[None]:
+    """A tensor that is replaced inside, in a module or a dict of one, stays instead and gets the new one's values.
+
+    Where that cannot be done for what may come from weights, it raises `UnlikeValue`. But in the `own_slots` of the
+    reloads under way the new value stays, as those put the served tensors back themselves.
     """
-    before = HeldValues(holder for module in model.modules() for holder in own_holders(module))
+    attributes = [vars(module) for module in model.modules()]
+    before = HeldValues([*attributes, *(x for each in attributes for x in each.values() if isinstance(x, dict))])
     try:
         yield
         for slot in before.changed():
-            must_stay = slot not in free and is_tensor(before.then(slot)) and is_tensor(before.now(slot))
+            must_stay = slot not in own_slots and _may_come_from_weights(before.then(slot))
             with contextlib.nullcontext() if must_stay else contextlib.suppress(UnlikeValue):
                 before.absorb([slot])
     except BaseException:

@@ -218,7 +218,7 @@ class SglangModel(Reloadable):
             if self._is_skipped(module, coverage):
                 self._skipped.append(module)
             else:
-                spare = self._spare[module.name] if self.writes_in_place else {}  # which goes with the reload
+                spare = self._spare[module.name] if self.writes_in_place else {}  # a new dict is freed with the reload
                 module.record.reload = reload = FillingReload(module, reshaped_memory(module, self._device, spare))
                 filled.append(reload)
         for each in filled:
@@ -262,8 +262,8 @@ class SglangModel(Reloadable):
         try:
             if hasattr(self.module, "post_load_weights"):
                 reloads = (module.record.reload for module in self._repacked)
-                free = {slot for reload in reloads if reload for slot in reload.own_slots()}
-                with self._updater.weight_scope(), keeping_addresses(self.module, free):
+                own_slots = {slot for reload in reloads if reload for slot in reload.own_slots()}
+                with self._updater.weight_scope(), keeping_addresses(self.module, own_slots):
                     self.module.post_load_weights()
         except UnlikeValue as error:
             raise unlike_value_fault(f"the model's `post_load_weights` now gives another `{error}`") from None

@@ -26,14 +26,15 @@ class SkippingReload(ModuleReload):
         module.parameters.update(module.reshaped())
 
     def finish(self, repack: Callable[[], None]) -> None:
-        self.abort()  # nothing was written, so the served tensors are right as they are
+        self.abort()  # the update has no values for it, so it keeps the tensors that it served with
 
     def own_slots(self) -> set[Slot]:
         return {(id(self._module.parameters), name) for name in self._module.parameters}
 
 
 class FillingReload(ModuleReload):
-    """It notes what its module serves with. Modules may share that, so create all of these before you `open` any."""
+    """It notes what its module serves with. Modules may share a method or a parameter, so create all of these before
+    you `open` any."""
 
     def __init__(self, module: RepackedModule, memory: Mapping[str, torch.Tensor]) -> None:
         """`memory` is that of the reshaped parameters."""
