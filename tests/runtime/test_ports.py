@@ -12,6 +12,7 @@ import torch.distributed as dist
 import affinec
 from affinec.cluster import host
 from tests.launch import launch
+from tests.ports import free_port
 from tests.runtime.test_jobs import free_address
 from tests.support import buffers_at, compiled, halves
 
@@ -25,11 +26,10 @@ def listening():
 )
 def test_connect_listens_only_at_the_address_that_it_was_given(name, address):
     try:
-        with host.listen(address) as probe:
-            port = probe.getsockname()[1]
+        host.listen(address).close()
     except OSError:
         pytest.skip(f"this machine has no address {address}")
-    before = listening()
+    before, port = listening(), free_port()
     group = affinec.connect(f"{name}:{port}", process=0, size=1, timeout=20)
     opened = listening() - before
     assert group.size() == 1 and {ip for ip, at in opened if at == port} == {address}

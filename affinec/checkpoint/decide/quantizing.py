@@ -152,6 +152,7 @@ def _refuse_unknown_experts(target: LayoutIR, config: Config) -> None:
     stacks = {
         name for name, (_, shape) in target.forms.items() if len(shape) == 3 and shape[0] in counts and 1 not in shape
     }
+    # Layers are found as by `is_quantized` in the presets' quantizing.shard.
     in_layers = (name for name in stacks if "layers." in name and ".experts." not in name)
     if unknown := sorted(set(in_layers) - quantized_in(target).keys()):
         message = f"{some(unknown)} are stacked experts, under names for which affinec knows no quantized form"

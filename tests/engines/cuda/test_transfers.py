@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -118,17 +119,18 @@ def the_host_stays_near_the_gpu(kit, transport):
 
 
 def staging_that_cannot_be_had_fails_on_all(kit, transport):
-    job, new_nccl = Job(kit, RESHARD), nccl.new_nccl
+    job, new_nccl, abort, closing = Job(kit, RESHARD), nccl.new_nccl, nccl.NcclTransport._abort, threading.Event()
 
     def late_on_process_0(*arguments):
         communicator = new_nccl(*arguments)
-        time.sleep(0 if dist.get_rank() else 0.3)
+        assert dist.get_rank() or closing.wait(30)
         return communicator
 
     refusal = mock.Mock(side_effect=RuntimeError("CUDA out of memory") if dist.get_rank() == 1 else torch_cuda.empty)
     with (
         mock.patch("affinec.runtime.cuda_device.torch.empty", refusal),
         mock.patch.object(nccl, "new_nccl", late_on_process_0),
+        mock.patch.object(nccl.NcclTransport, "_abort", lambda self: (closing.set(), abort(self))),
         pytest.raises(affinec.TransferError, match="bytes of staging on cuda:1: CUDA out of memory"),
     ):
         job.prepare(transport)
