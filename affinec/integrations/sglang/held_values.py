@@ -129,6 +129,11 @@ class HeldValues:
                 yield from self._pairs(key, *pair, seen | {id(old)})
 
 
+def _filled_dicts(module: Module) -> list[Holder]:
+    """An empty one has nothing that could be replaced, and every module has a dozen for torch's hooks."""
+    return [value for value in vars(module).values() if isinstance(value, dict) and value]
+
+
 def _may_come_from_weights(value: Any) -> bool:
     """Flags, counts and other objects do not: models reset those as they like."""
     if isinstance(value, list | tuple | dict):
@@ -143,8 +148,7 @@ def keeping_addresses(model: Module, own_slots: Collection[Slot]) -> Iterator[No
     Where that cannot be done for what may come from weights, it raises `UnlikeValue`. But in the `own_slots` of the
     reloads under way the new value stays, as those put the served tensors back themselves.
     """
-    attributes = [vars(module) for module in model.modules()]
-    before = HeldValues([*attributes, *(x for each in attributes for x in each.values() if isinstance(x, dict))])
+    before = HeldValues(holder for module in model.modules() for holder in own_holders(module) + _filled_dicts(module))
     try:
         yield
         for slot in before.changed():
